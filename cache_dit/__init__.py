@@ -1,0 +1,3 @@
+"""Make diffusers transformers fast."""
+
+__version__ = "2.0.0"

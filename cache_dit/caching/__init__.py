@@ -1,0 +1,1 @@
+"""The cache policies: whole steps, blocks and layers."""

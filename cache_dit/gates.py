@@ -1,0 +1,163 @@
+"""Stand in front of a module's calls, and step aside again.
+
+A gate sits in `module._compiled_call_impl`, which torch calls before any hook, `forward` wrapper or compiled graph,
+and leaves out of copies and pickles. That attribute is private to torch, so only this file touches it.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from torch.nn import Module
+
+from cache_dit import trees
+
+
+class Layer(IntEnum):
+    """The order in which features meet a call, outermost first, whatever order they were enabled in."""
+
+    STEPS = 0  # a skipped step needs no communication
+    PARALLEL = 1
+    BLOCKS = 2  # block and layer caches see token shards on both sides
+
+
+@dataclass
+class Call:
+    """A call on its way to `target`, a module or a pipeline. `proceed` takes any arguments further in."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    proceed: Callable[..., Any]
+
+    def __call__(self) -> Any:
+        return self.proceed(*self.args, **self.kwargs)
+
+    @functools.cached_property
+    def arguments(self) -> dict[Any, Any]:
+        """A module's arguments by name. The class's `forward` is read, because hooks hide the instance's signature."""
+        return trees.by_name(type(trees.unwrapped(self.target)).forward, self.args, self.kwargs)
+
+
+Handler = Callable[[Call], Any]
+
+_scoped: ContextVar[Mapping[Module, Mapping[Layer, Handler | None]]] = ContextVar("cache_dit_gates")
+_lock = threading.RLock()
+
+
+def chain(target: Any, handlers: Mapping[Layer, Handler | None], innermost: Callable[..., Any]) -> Callable[..., Any]:
+    """`innermost` behind `handlers`."""
+
+    def behind(handler: Handler, proceed: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: handler(Call(target, args, kwargs, proceed))
+
+    for layer in sorted(handlers, reverse=True):
+        if handler := handlers[layer]:
+            innermost = behind(handler, innermost)
+    return innermost
+
+
+class _Gate:
+    def __init__(self, module: Module) -> None:
+        self.module = weakref.ref(module)  # no cycle, so `del model` frees its memory at once
+        self.compiled = module._compiled_call_impl
+        self.standing: dict[Layer, Handler] = {}
+        self.users = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        assert module is not None
+        handlers = {**self.standing, **_scoped.get({}).get(module, {})}
+        return chain(module, handlers, self.compiled or module._call_impl)(*args, **kwargs)
+
+
+class _Compile:
+    """Shadows `module.compile`, which would overwrite the gate. A copy of the module gets the plain method."""
+
+    def __init__(self, gate: _Gate) -> None:
+        self.gate = gate
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        module = self.gate.module()
+        assert module is not None
+        type(module).compile(module, *args, **kwargs)
+        self.gate.compiled, module._compiled_call_impl = module._compiled_call_impl, self.gate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module = self.gate.module()
+        assert module is not None
+        return functools.partial, (type(module).compile, module)
+
+
+def _gate(module: Module) -> _Gate | None:
+    gate = vars(module).get("_compiled_call_impl")
+    return gate if isinstance(gate, _Gate) else None
+
+
+def _acquire(module: Module) -> _Gate:
+    with _lock:
+        gate = _gate(module)
+        if gate is None:
+            gate = _Gate(module)
+            vars(module).update(_compiled_call_impl=gate, compile=_Compile(gate))
+        gate.users += 1
+        return gate
+
+
+def _release(module: Module, gate: _Gate) -> None:
+    with _lock:
+        gate.users -= 1
+        if not gate.users:
+            del vars(module)["compile"], vars(module)["_compiled_call_impl"]
+            if gate.compiled:
+                vars(module)["_compiled_call_impl"] = gate.compiled
+
+
+@contextmanager
+def gated(layer: Layer, handlers: Mapping[Module, Handler | None]) -> Iterator[None]:
+    """Send this thread's calls of each module through its handler, until the block ends.
+
+    It takes the place of any other handler at that layer; None just hides that one.
+    """
+    outer = _scoped.get({})
+    token = _scoped.set({**outer, **{m: {**outer.get(m, {}), layer: h} for m, h in handlers.items()}})
+    held = []
+    try:
+        for module in handlers:
+            held.append((module, _acquire(module)))
+        yield
+    finally:
+        for module, gate in held:
+            _release(module, gate)
+        _scoped.reset(token)
+
+
+def attach(module: Module, layer: Layer, handler: Handler) -> None:
+    """Send every call of `module` through `handler`, until `detach`. The handler should not hold the module."""
+    with _lock:
+        detach(module, layer)
+        _acquire(module).standing[layer] = handler
+
+
+def detach(module: Module, layer: Layer) -> None:
+    with _lock:
+        gate = _gate(module)
+        if gate and gate.standing.pop(layer, None):
+            _release(module, gate)
+
+
+def attached(module: Module, layer: Layer) -> Handler | None:
+    gate = _gate(module)
+    return gate.standing.get(layer) if gate else None
+
+
+def is_compiled(module: Module) -> bool:
+    """Whether `module` is compiled as a whole. Its graph then calls its submodules without passing their gates."""
+    gate = _gate(module)
+    return trees.unwrapped(module) is not module or (gate.compiled if gate else module._compiled_call_impl) is not None

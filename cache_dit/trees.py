@@ -1,0 +1,74 @@
+"""Tensors inside nested arguments and results: tuples, lists, dicts and diffusers' output classes."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+Path = tuple[Any, ...]
+
+
+def _children(tree: Any) -> dict[Any, Any] | None:
+    if isinstance(tree, dict):
+        return tree
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return vars(tree) if hasattr(tree, "__dict__") else None
+    return None
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Everything in `tree` that is not a container, with the keys that lead to it."""
+    children = _children(tree)
+    if children is None:
+        yield path, tree
+        return
+    for key, child in children.items():
+        yield from leaves(child, (*path, key))
+
+
+def tensors(tree: Any) -> dict[Path, torch.Tensor]:
+    return {path: leaf for path, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)}
+
+
+def map_tensors(change: Callable[[Path, torch.Tensor], Any], tree: Any, path: Path = ()) -> Any:
+    """A copy of `tree` with `change(path, tensor)` in place of each tensor."""
+    if isinstance(tree, torch.Tensor):
+        return change(path, tree)
+    children = _children(tree)
+    if children is None:
+        return tree
+    changed = {key: map_tensors(change, child, (*path, key)) for key, child in children.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))(changed.values())
+    result = copy.copy(tree)
+    for key, child in changed.items():
+        if isinstance(result, dict):
+            result[key] = child
+        else:
+            vars(result)[key] = child
+    return result
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside what `torch.compile` returns."""
+    return module._modules.get("_orig_mod") or module
+
+
+@functools.cache
+def positional_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of a class's method's positional parameters, after `self`."""
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+def by_name(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+    """Arguments keyed by parameter name (by position under `*args`), in the order that `method` declares."""
+    names = positional_names(method)
+    named: dict[Any, Any] = {names[i] if i < len(names) else i: value for i, value in enumerate(args)}
+    return named | {name: kwargs[name] for name in names if name in kwargs} | kwargs
