@@ -1,0 +1,57 @@
+"""Standard loggers under `cache_dit`. They are quiet below warnings, and only rank 0 speaks."""
+
+import logging
+import os
+import sys
+
+import torch
+
+_PACKAGE = "cache_dit"
+
+
+def _on_first_rank(record: logging.LogRecord) -> bool:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank() == 0
+    return os.environ.get("RANK", "0") == "0"  # torchrun sets it before any process group exists
+
+
+class _Stderr(logging.Handler):
+    """Prints until the application sets up logging. From then on its handlers get our records, and print them once."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and _on_first_rank(record):
+            print(f"{_PACKAGE}: {self.format(record)}", file=sys.stderr)
+
+
+def _configure(package: logging.Logger) -> None:
+    package.addHandler(_Stderr())
+    package.addFilter(_on_first_rank)
+    level = os.environ.get("CACHE_DIT_LOG_LEVEL", "").strip()
+    if not level:
+        return
+    try:
+        package.setLevel(int(level) if level.isdecimal() else level.upper())
+    except ValueError:
+        package.warning("Ignoring CACHE_DIT_LOG_LEVEL=%r; choose debug, info, warning, error or critical.", level)
+
+
+def init_logger(name: str) -> logging.Logger:
+    """The logger called `name`, placed under the package's own if it is not there already."""
+    package = logging.getLogger(_PACKAGE)
+    if not package.filters:
+        _configure(package)
+    logger = logging.getLogger(name) if name.partition(".")[0] == _PACKAGE else package.getChild(name)
+    logger.addFilter(_on_first_rank)  # a parent's filters never see its children's records
+    return logger
+
+
+class Notes:
+    """Warnings that their owner gives once, however many calls would repeat them."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            init_logger(_PACKAGE).warning("%s", text)

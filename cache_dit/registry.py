@@ -1,0 +1,81 @@
+"""What users tell us about model classes: where the blocks are, and how the model shards."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from cache_dit.trees import unwrapped
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What is known of a class. A field that was left unsaid is found by discovery."""
+
+    blocks: tuple[str, ...] = ()  # paths, whose modules join into one stack
+    cp_plan: Mapping[str, Any] | None = None  # in the form of diffusers' `_cp_plan`
+
+
+_entries: dict[type | str, Entry] = {}
+
+
+def register(
+    cls_or_name: type | str | None = None,
+    *,
+    blocks: str | Sequence[str] | None = None,
+    cp_plan: Mapping[str, Any] | None = None,
+) -> Any:
+    """Say where a model class keeps its blocks, and how it shards. Subclasses inherit both.
+
+    `cls_or_name` is the class or its name; leave it out to decorate a class. `blocks` is a path (see
+    `find_submodules`), or a list of paths that run one after another. `cp_plan` has the form of diffusers' `_cp_plan`.
+    """
+    if blocks is None and cp_plan is None:
+        raise TypeError("register needs blocks= or cp_plan=, as in register(MyTransformer, blocks='layers.*')")
+    if cp_plan is not None and not isinstance(cp_plan, Mapping):
+        raise TypeError(f"cp_plan must be a dict in the form of diffusers' _cp_plan; got {cp_plan!r}")
+    entry = Entry(() if blocks is None else _block_paths(blocks), cp_plan)
+    if cls_or_name is None:
+        return lambda cls: _store(cls, entry)
+    return _store(cls_or_name, entry)
+
+
+def lookup(model: nn.Module) -> Entry:
+    """What is registered for the model. Each field comes from the nearest class that gives it."""
+    classes = type(unwrapped(model)).__mro__
+    entries = [_entries.get(cls) or _entries.get(cls.__name__) or Entry() for cls in classes]
+    return Entry(
+        blocks=next((entry.blocks for entry in entries if entry.blocks), ()),
+        cp_plan=next((entry.cp_plan for entry in entries if entry.cp_plan is not None), None),
+    )
+
+
+def _block_paths(blocks: str | Sequence[str]) -> tuple[str, ...]:
+    paths = (blocks,) if isinstance(blocks, str) else blocks
+    if not isinstance(paths, Sequence) or not all(isinstance(path, str) for path in paths):
+        raise TypeError(f"blocks must be a path or a list of paths, such as 'layers.*'; got {type(blocks).__name__}")
+    if not paths or not all(paths):
+        raise ValueError(f"blocks={blocks!r} names no blocks; give a path such as 'layers.*'")
+    return tuple(paths)
+
+
+def _store(key: type | str, entry: Entry) -> type | str:
+    replaced: list[type | str]
+    if isinstance(key, str):
+        if not key.isidentifier():
+            raise ValueError(f"{key!r} is not a class name; give it bare, as in 'FluxTransformer2DModel'")
+        replaced = [old for old in _entries if getattr(old, "__name__", old) == key]
+    elif isinstance(key, type) and issubclass(key, nn.Module):
+        replaced = [old for old in (key, key.__name__) if old in _entries]
+    else:
+        got = f"the class {key.__name__}" if isinstance(key, type) else f"an instance of {type(key).__name__}"
+        raise TypeError(f"register takes a torch.nn.Module subclass or its name; got {got}")
+    if replaced:
+        warnings.warn(f"{getattr(key, '__name__', key)} is already registered; replacing its entry", stacklevel=3)
+    for old in replaced:
+        if isinstance(old, type):  # a name's entry stays, for other classes of that name
+            del _entries[old]
+    _entries[key] = entry
+    return key
