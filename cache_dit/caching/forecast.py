@@ -1,0 +1,47 @@
+"""Forecasts as weighted sums: scalars on the host, then one tensor expression."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+DAMPING = 0.75
+
+
+def weighted_sum(weights: Iterable[float], tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A fresh float32 tensor. Terms of zero weight are not read."""
+    terms = [(weight, tensor) for weight, tensor in zip(weights, tensors, strict=True) if weight]
+    if not terms:
+        return torch.zeros_like(tensors[0], dtype=torch.float32)
+    total = terms[0][1].to(torch.float32, copy=True).mul_(terms[0][0])
+    for weight, tensor in terms[1:]:
+        total.add_(tensor, alpha=weight)
+    return total
+
+
+def line_weights(nodes: Sequence[float], at: float) -> list[float]:
+    """Weights on the values at `nodes` that extend the line through the last two, damped, to `at`."""
+    if len(nodes) < 2 or nodes[-1] == nodes[-2]:
+        return [0.0] * (len(nodes) - 1) + [1.0]
+    k = DAMPING * (at - nodes[-1]) / (nodes[-1] - nodes[-2])
+    return [0.0] * (len(nodes) - 2) + [-k, 1 + k]
+
+
+class History:
+    """The last two values of one tensor, forecast by step number alone."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, torch.Tensor] = {}
+
+    def record(self, step: int, tensor: torch.Tensor) -> None:
+        earlier = [item for item in self._values.items() if item[0] < step]
+        self._values = dict([*earlier[-1:], (step, tensor.detach().clone())])
+
+    def forecast(self, step: int) -> torch.Tensor:
+        values = list(self._values.values())
+        if not values[-1].is_floating_point():
+            return values[-1].clone()
+        return weighted_sum(line_weights(list(self._values), step), values).to(values[-1].dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self._values.values())
