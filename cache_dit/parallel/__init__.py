@@ -1,0 +1,5 @@
+"""Context parallelism: each rank holds a share of the tokens, and they meet in attention."""
+
+from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
+
+__all__ = ["ParallelismBackend", "ParallelismConfig"]
