@@ -24,12 +24,12 @@ _lock = globals().setdefault("_lock", threading.Lock())
 def _native_hooks() -> ModuleType | None:
     """diffusers' module of context-parallel hooks, or None with the reason logged."""
     try:
-        from diffusers import ContextParallelConfig  # noqa: F401
-
-        return importlib.import_module("diffusers.hooks.context_parallel")
+        if hasattr(importlib.import_module("diffusers"), "ContextParallelConfig"):
+            return importlib.import_module("diffusers.hooks.context_parallel")
+        logger.debug("This diffusers has no context parallelism of its own")
     except Exception as error:  # the lazy loader raises RuntimeError, and a mismatched dependency anything at all
-        logger.info("diffusers' context parallelism is not available: %s: %s", type(error).__name__, error)
-        return None
+        logger.warning("diffusers' context parallelism does not import: %s: %s", type(error).__name__, error)
+    return None
 
 
 def _is_diffusers_parallelism_available() -> bool:

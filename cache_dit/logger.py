@@ -15,16 +15,19 @@ def _on_first_rank(record: logging.LogRecord) -> bool:
     return os.environ.get("RANK", "0") == "0"  # torchrun sets it before any process group exists
 
 
-class _Stderr(logging.Handler):
+class _Stderr(logging.StreamHandler):
     """Prints until the application sets up logging. From then on its handlers get our records, and print them once."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers and _on_first_rank(record):
-            print(f"{_PACKAGE}: {self.format(record)}", file=sys.stderr)
+        if logging.getLogger(_PACKAGE).handlers + logging.getLogger().handlers == [self] and _on_first_rank(record):
+            self.stream = sys.stderr  # notebooks and progress bars replace it
+            super().emit(record)
 
 
 def _configure(package: logging.Logger) -> None:
-    package.addHandler(_Stderr())
+    handler = _Stderr()
+    handler.setFormatter(logging.Formatter(f"{_PACKAGE}: %(message)s"))
+    package.addHandler(handler)
     package.addFilter(_on_first_rank)
     level = os.environ.get("CACHE_DIT_LOG_LEVEL", "").strip()
     if not level:

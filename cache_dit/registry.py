@@ -55,7 +55,7 @@ def lookup(model: nn.Module) -> Entry:
 def _block_paths(blocks: str | Sequence[str]) -> tuple[str, ...]:
     paths = (blocks,) if isinstance(blocks, str) else blocks
     if not isinstance(paths, Sequence) or not all(isinstance(path, str) for path in paths):
-        raise TypeError(f"blocks must be a path or a list of paths, such as 'layers.*'; got {type(blocks).__name__}")
+        raise TypeError(f"blocks must be a path or a list of paths, such as 'layers.*'; got {blocks!r:.80}")
     if not paths or not all(paths):
         raise ValueError(f"blocks={blocks!r} names no blocks; give a path such as 'layers.*'")
     return tuple(paths)

@@ -1,0 +1,71 @@
+"""The tests on every supported minor release of diffusers.
+
+    nox                                  every release
+    nox -t edges                         the oldest, and the two on either side of native context parallelism
+    nox -s "diffusers(0.36.0)" -- -x     one release; what follows `--` goes to pytest
+    nox -R -- tests/test_compat.py       only these tests, in the environments as they stand
+
+Run it where the project is installed: each environment borrows that torch, so none is downloaded.
+"""
+
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import nox
+from packaging.requirements import Requirement
+
+TRANSFORMERS_4 = ("transformers==4.57.6", "huggingface_hub==0.36.2", "peft<1")
+HUB_1 = ("transformers==5.24.1", "huggingface_hub==1.33.0")
+HUB_2 = ("transformers==5.27.1", "huggingface_hub==2.8.0")
+PINS = {
+    **dict.fromkeys(["0.30.3", "0.31.0", "0.32.2", "0.33.1", "0.34.0", "0.35.2"], TRANSFORMERS_4),
+    **dict.fromkeys(["0.36.0", "0.37.1", "0.38.0", "0.39.0", "0.40.0", "0.41.0"], HUB_1),
+    **dict.fromkeys(["0.42.1", "0.43.0"], HUB_2),
+}
+EDGES = ("0.30.3", "0.35.2", "0.36.0")
+TESTS = ("compat", "paths", "registry", "patches", "logger", "import", "steps", "dbcache", "state")
+NOTHING_SELECTED = 5  # pytest's exit status
+
+
+@nox.session(venv_backend="uv", reuse_venv=True)
+@nox.parametrize("release", [nox.param(r, id=r, tags=["edges"] if r in EDGES else []) for r in PINS])
+def diffusers(session: nox.Session, release: str) -> None:
+    """The shim, resolver and caching tests on one release."""
+    if PINS[release] is HUB_2 and sys.version_info < (3, 11):
+        session.skip(f"diffusers {release} needs Python 3.11")
+    install(session, f"diffusers=={release}", *PINS[release])
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # uv compiles nothing, and tests start many interpreters
+    pytest = ("python", "-m", "pytest", "-q", *session.posargs)
+    if any(Path(arg.partition("::")[0]).parts[:1] == ("tests",) for arg in session.posargs):
+        session.run(*pytest)
+        return
+    passing = [0, NOTHING_SELECTED] if session.posargs else [0]  # `-k` may leave one of the two runs empty
+    session.run(*pytest, *(f"tests/test_{name}.py" for name in TESTS), success_codes=passing)
+    session.run(*pytest, "tests/parallel", "-m", "matrix", success_codes=passing)
+
+
+def install(session: nox.Session, *pins: str) -> None:
+    """Install the project and `pins`, with the torch of the environment that runs nox."""
+    home = Path(session.virtualenv.location)
+    borrowed = home / "borrowed"
+    borrowed.mkdir(exist_ok=True)
+    for stale in borrowed.iterdir():
+        stale.unlink()
+    # Links, because the whole of the outer site-packages would bring packages too new for an old diffusers.
+    for source in installed_files(Requirement("torch")):
+        (borrowed / source.name).symlink_to(source, source.is_dir())
+    (next(home.glob("lib/python*/site-packages")) / "borrowed.pth").write_text(f"{borrowed}\n")
+    (home / "excludes.txt").write_text("torch\n")
+    session.install("--quiet", "--excludes", str(home / "excludes.txt"), "--editable", ".[test]", *pins)
+
+
+def installed_files(wanted: Requirement) -> set[Path]:
+    """The entries in site-packages of a distribution and of all that it requires."""
+    distribution = metadata.distribution(wanted.name)
+    names = {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}
+    found = {Path(str(distribution.locate_file(name))) for name in names}
+    for needed in map(Requirement, distribution.requires or ()):
+        if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *wanted.extras)):
+            found |= installed_files(needed)
+    return found
