@@ -1,6 +1,7 @@
 """Forecasts as weighted sums: scalars on the host, then one tensor expression."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
+from typing import Any
 
 import torch
 
@@ -27,21 +28,24 @@ def line_weights(nodes: Sequence[float], at: float) -> list[float]:
 
 
 class History:
-    """The last two values of one tensor, forecast by step number alone."""
+    """The last two values of one tensor, forecast by step number alone. `store` holds the tensors, by step."""
 
-    def __init__(self) -> None:
-        self._values: dict[int, torch.Tensor] = {}
+    def __init__(self, store: MutableMapping[Any, torch.Tensor] | None = None) -> None:
+        self._store = {} if store is None else store
+        self._sizes: dict[int, int] = {}  # reading the store can be a copy from the host
 
     def record(self, step: int, tensor: torch.Tensor) -> None:
-        earlier = [item for item in self._values.items() if item[0] < step]
-        self._values = dict([*earlier[-1:], (step, tensor.detach().clone())])
+        kept = [known for known in self._sizes if known < step][-1:]
+        for known in self._sizes.keys() - kept:
+            del self._store[known], self._sizes[known]
+        self._store[step], self._sizes[step] = tensor.detach().clone(), tensor.nbytes
 
     def forecast(self, step: int) -> torch.Tensor:
-        values = list(self._values.values())
+        values = [self._store[known] for known in self._sizes]
         if not values[-1].is_floating_point():
             return values[-1].clone()
-        return weighted_sum(line_weights(list(self._values), step), values).to(values[-1].dtype)
+        return weighted_sum(line_weights(list(self._sizes), step), values).to(values[-1].dtype)
 
     @property
     def nbytes(self) -> int:
-        return sum(value.nbytes for value in self._values.values())
+        return sum(self._sizes.values())

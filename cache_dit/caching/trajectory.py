@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from . import samplers
-from .forecast import line_weights, weighted_sum
-from .schedule import Say, budget, spread
+from cache_dit.caching import samplers
+from cache_dit.caching.forecast import line_weights, weighted_sum
+from cache_dit.caching.schedule import Say, budget, spread
 
 
 class Trajectory:
