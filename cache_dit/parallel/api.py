@@ -1,0 +1,114 @@
+"""Switch context parallelism on and off."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn import Module
+
+from cache_dit import blocks, gates, pipelines, trees
+from cache_dit.gates import Layer
+from cache_dit.logger import init_logger
+from cache_dit.parallel import inspection
+from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig, check_size
+from cache_dit.parallel.handlers import ParallelModel, ParallelPipeline
+from cache_dit.parallel.mesh import Mesh, find_group, pick_ulysses_size
+from cache_dit.parallel.watch import Unshardable
+
+logger = init_logger(__name__)
+
+
+def enable_parallelism(
+    pipe: Any,
+    ulysses_size: int | None = None,
+    ring_size: int | None = None,
+    *,
+    backend: ParallelismBackend | str = "auto",
+    mesh: Any = None,
+    group: Any = None,
+    cp_plan: Mapping[str, Any] | None = None,
+) -> Any:
+    """Share the tokens of a pipeline, or of a bare transformer, among ranks. Every rank calls it; returns `pipe`.
+
+    `ulysses_size` x `ring_size` must be the number of ranks: all of them, or those of a `DeviceMesh` or process
+    `group`. With neither size, both are picked. `backend="native"` hands the job to diffusers, with `cp_plan` if
+    given. Enabling again replaces the settings.
+    """
+    check_size("ulysses_size", ulysses_size)
+    check_size("ring_size", ring_size)
+    config = ParallelismConfig(backend, ulysses_size=2, cp_plan=cp_plan)  # checks all but the sizes
+    config.ulysses_size, config.ring_size = ulysses_size, ring_size
+    apply_config(pipe, config, mesh, group)
+    return pipe
+
+
+def apply_config(target: Any, config: ParallelismConfig, mesh: Any = None, group: Any = None) -> None:
+    """Everything that can be refused comes first, so that a failure leaves the target as it was."""
+    if not isinstance(config, ParallelismConfig):
+        raise TypeError(f"parallelism_config must be a ParallelismConfig; got {config!r:.80}")
+    config._refuse_unsupported()
+    models = list(dict.fromkeys(map(trees.unwrapped, pipelines.denoisers(target).values())))
+    group = find_group(mesh, group)
+    size = 1 if group is None else group.size()
+    if size > 1:  # before the other checks, so that no rank fails alone and leaves the rest waiting
+        what = f"{[type(model).__name__ for model in models]} with {config.strify() or 'no sizes'}, {config.backend}"
+        Mesh(group).agree(what, inspection.weight_samples(models))
+    config = _with_sizes(config, models[0], mesh, group)
+    if size == 1:
+        logger.warning("There is one rank, so nothing is shared out. Start several with torchrun.")
+        return disable_parallelism(target)
+    ranks = Mesh(group, config.ulysses_size or 1)
+    handlers = {model: ParallelModel(model, config, ranks, mesh) for model in models}
+
+    for model, handler in handlers.items():
+        gates.attach(model, Layer.PARALLEL, handler)
+    if pipelines.is_pipeline(target):
+        pipelines.attach(target, Layer.PARALLEL, ParallelPipeline(config, ranks, mesh))
+    else:  # we will not see its pipeline's calls begin
+        ranks.share_randomness()
+
+
+def _with_sizes(config: ParallelismConfig, model: Module, mesh: Any, group: Any) -> ParallelismConfig:
+    ranks = [0] if group is None else dist.get_process_group_ranks(group)
+    ulysses, ring = config.ulysses_size, config.ring_size
+    if ulysses is None and ring is None:
+        axes = dict(zip(mesh.mesh_dim_names or (), mesh.shape, strict=False)) if mesh is not None else {}
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", max(ranks) + 1))
+        picked = pick_ulysses_size(ranks, per_node, inspection.heads(model))
+        ulysses = axes.get("ulysses", 1 if "ring" in axes else picked)
+        ring = len(ranks) // ulysses
+    sized = copy.copy(config)
+    sized.ulysses_size, sized.ring_size = ulysses, ring = ulysses or 1, ring or 1
+    if ulysses * ring != len(ranks):
+        raise ValueError(
+            f"ulysses_size={ulysses} x ring_size={ring} needs {ulysses * ring} ranks, but there are {len(ranks)}; "
+            f"start with `torchrun --nproc-per-node {ulysses * ring}`, or pass the mesh or group of one replica"
+        )
+    return sized
+
+
+def disable_parallelism(pipe: Any) -> None:
+    """Restore the one-process behaviour, bit for bit. Harmless if it is off; a cache and the process group stay."""
+    for model in pipelines.denoisers(pipe).values():
+        gates.detach(trees.unwrapped(model), Layer.PARALLEL)
+    if pipelines.is_pipeline(pipe):
+        pipelines.detach(pipe, Layer.PARALLEL)
+
+
+def config_of(model: Module) -> ParallelismConfig | None:
+    """The settings that a model runs under, with both sizes filled in."""
+    handler = gates.attached(trees.unwrapped(model), Layer.PARALLEL)
+    return handler.config if isinstance(handler, ParallelModel) else None
+
+
+def shardable(model: Module) -> str:
+    """One line on whether a model can be sharded, from its structure alone."""
+    try:
+        inspection.check_model(model)
+    except Unshardable as reason:
+        return f"no: it {reason}"
+    heads = inspection.heads(model)
+    counts = f"{len(blocks.find_blocks(model))} blocks" + f", {heads} heads" * bool(heads)
+    return f"likely ({counts}); each kind of block is checked at the first call"

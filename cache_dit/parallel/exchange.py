@@ -1,0 +1,120 @@
+"""Attention over every rank's keys: Ulysses along a row of the mesh, ring down a column.
+
+Tensors are [batch, heads, tokens, dim], as scaled_dot_product_attention takes them.
+"""
+
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cache_dit.parallel.mesh import Mesh
+from cache_dit.parallel.shares import Layout, Share, Span, Split, count, cut, join, resized
+
+
+def attend(
+    mesh: Mesh, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, rows: Layout, keys: Layout
+) -> Tensor:
+    """This rank's rows of the whole attention, from its shares of q, k and v and the whole mask."""
+    row = mesh.rows[mesh.row]
+    row_spans = {rank: Share(rank, mesh.size).held(rows) for rank in row}
+
+    def key_spans(ranks: Iterable[int]) -> list[Span]:
+        return [span for rank in ranks for span in Share(rank, mesh.size).owned(keys)]
+
+    k, v = (mesh.share.without_copies(x, Split(-2, keys)) for x in (k, v))
+    if k.shape[1] % len(row):  # grouped heads would straddle two ranks
+        k, v = _ungrouped(k, q), _ungrouped(v, q)
+    heads = {rank: Share(column, len(row)).owned((q.shape[1],)) for column, rank in enumerate(row)}
+    mask = narrowed(narrowed(mask, 1, heads[mesh.rank]), 2, [span for rank in row for span in row_spans[rank]])
+    tokens = {rank: (count(row_spans[rank]), *[count(key_spans([rank]))] * 2) for rank in row}
+    if len(row) > 1:
+        q, k, v = _tokens_for_heads(mesh, (q, k, v), tokens)
+
+    if not q.shape[1]:  # more ranks than heads; the rest of this column has none either
+        out = q
+    elif len(mesh.rows) > 1:
+        out = _ring(mesh, q, torch.stack([k, v]), mask, scale, key_spans)
+    else:
+        out = attend_locally(q, k, v, narrowed(mask, 3, key_spans(row)), scale)
+
+    if len(row) == 1:
+        return out
+    by_rank = out.transpose(1, 2).split([tokens[rank][0] for rank in row], 1)  # [batch, tokens, heads, dim]
+    back = mesh.trade(
+        {rank: [piece] for rank, piece in zip(row, by_rank, strict=True)},
+        {rank: [resized(by_rank[mesh.column], 2, count(heads[rank]))] for rank in row},
+    )
+    return join([back[rank][0] for rank in row], 2).transpose(1, 2)
+
+
+def attend_locally(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
+
+
+def narrowed(mask: Tensor | None, dim: int, spans: list[Span]) -> Tensor | None:
+    """Those spans of a mask, unless it broadcasts along `dim`."""
+    return mask if mask is None or mask.shape[dim] == 1 else cut(mask, dim, spans)
+
+
+def _ungrouped(x: Tensor, q: Tensor) -> Tensor:
+    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def _tokens_for_heads(mesh: Mesh, qkv: tuple[Tensor, ...], tokens: dict[int, tuple[int, ...]]) -> list[Tensor]:
+    """From all heads of this rank's tokens to this rank's heads of the row's tokens, in one all-to-all."""
+    outgoing = {
+        rank: [cut(x, 1, Share(column, len(tokens)).owned((x.shape[1],))) for x in qkv]
+        for column, rank in enumerate(tokens)
+    }
+    mine = outgoing[mesh.rank]
+    incoming = {rank: [resized(x, 2, n) for x, n in zip(mine, tokens[rank], strict=True)] for rank in tokens}
+    return [torch.cat(pieces, 2) for pieces in zip(*mesh.trade(outgoing, incoming).values(), strict=True)]
+
+
+def _ring(
+    mesh: Mesh, q: Tensor, kv: Tensor, mask: Tensor | None, scale: float | None, spans: Callable[[range], list[Span]]
+) -> Tensor:
+    """Attend to each row's keys in turn while the next row's are on their way. `kv` is k stacked on v."""
+    out = torch.zeros_like(q, dtype=torch.promote_types(q.dtype, torch.float32))
+    lse = torch.full_like(out[..., :1], -torch.inf)
+    sources = [spans(mesh.rows[mesh.row - step]) for step in range(len(mesh.rows))]
+    for source, following in zip(sources, [*sources[1:], None], strict=True):
+        arrival = mesh.pass_on(kv, resized(kv, 3, count(following))) if following else None
+        if count(source):
+            part, part_lse = _with_lse(q, _ungrouped(kv[0], q), _ungrouped(kv[1], q), narrowed(mask, 3, source), scale)
+            lse = torch.logaddexp(lse, part_lse)
+            weight = (part_lse - lse).exp().masked_fill_(part_lse.isneginf(), 0)
+            out.lerp_(part.to(out.dtype), weight)
+        if arrival:
+            kv = arrival()
+    return out.to(q.dtype)
+
+
+def _with_lse(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
+    """Attention and each row's log-sum-exp, which only torch's underlying kernels return."""
+    q, aten = q if q.stride(-1) == 1 else q.contiguous(), torch.ops.aten
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
+    if mask is not None:
+        mask = mask.expand(-1, -1, -1, k.shape[2])
+    if q.device.type == "cpu":
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
+    else:
+        out, lse = _on_gpu(q, k, v, mask, scale)
+    lse = lse[:, :, : q.shape[2], None]
+    if mask is None:
+        return out, lse
+    unseen = mask.isneginf().all(-1, keepdim=True)  # kernels report 0 or NaN for a row with no key to see
+    return out.masked_fill(unseen, 0), lse.masked_fill(unseen, -torch.inf)
+
+
+def _on_gpu(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:
+    flash = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, False)
+    if mask is None and q.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(flash):
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)[:2]
+    if mask is not None:  # this kernel wants a full-size bias whose rows are aligned in memory
+        keys = k.shape[2]
+        mask = F.pad(mask, (0, -keys % 16)).contiguous()[..., :keys].expand(*q.shape[:3], keys)
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, scale=scale)[:2]

@@ -1,0 +1,129 @@
+"""What can be told of a model without running it."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import Module
+
+from cache_dit import blocks, trees
+from cache_dit.parallel.sharded import split_of
+from cache_dit.parallel.watch import Unshardable
+
+# diffusers' attention backends that call scaled_dot_product_attention. The others would see one rank's keys only.
+_SDPA_BACKENDS = ("native", "_native_cudnn", "_sdpa_cudnn", "_native_flash", "_native_efficient", "_native_math")
+_SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+def check_model(model: Module) -> None:
+    if getattr(trees.unwrapped(model), "_parallel_config", None) is not None:
+        raise Unshardable("already has diffusers' own parallelism, which cannot be taken off")
+    try:
+        found = blocks.find_blocks(model)
+    except ValueError as error:
+        raise Unshardable(f"has no blocks that we know of: {error}") from None
+    for block in found:
+        check_block(block)
+
+
+def check_backend(name: str) -> None:
+    if name not in _SDPA_BACKENDS:
+        raise Unshardable(
+            f"uses the {name!r} attention backend, which would see only one rank's keys; "
+            "use 'native', '_native_cudnn' or '_native_flash'"
+        )
+
+
+def check_block(block: Module) -> None:
+    for name, module in block.named_modules():
+        check_backend(_backend(getattr(module, "processor", None)))
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and max(module.kernel_size) > 1:
+            raise Unshardable(f"mixes tokens outside attention, in the convolution {type(block).__name__}.{name}")
+        for hook in _hooks(module).values():
+            if getattr(hook, "_is_stateful", False):
+                raise Unshardable(f"has diffusers' {type(hook).__name__}, which keeps state; use enable_cache instead")
+
+
+def heads(model: Module) -> int:
+    """The most that any attention has, or 0 if none says."""
+    counts = (getattr(module, name, 0) for module in model.modules() for name in ("heads", "num_heads", "n_heads"))
+    return max(n if isinstance(n, int) else 0 for n in counts)
+
+
+def weight_samples(models: Iterable[Module]) -> list[torch.Tensor]:
+    """Enough of the weights to tell two checkpoints apart, from those that are plain tensors and loaded."""
+    weights = [w for model in models for w in model.parameters() if type(w) is nn.Parameter and not w.is_meta]
+    return [w.detach().flatten()[:4096] for w in weights[:: len(weights) // 32 + 1] if type(w.data) is torch.Tensor]
+
+
+def processors(model: Module, having: str) -> list[Any]:
+    found = (getattr(module, "processor", None) for module in model.modules())
+    return [processor for processor in found if hasattr(processor, having)]
+
+
+def attention_backend(model: Module, name: str | None) -> AbstractContextManager[None]:
+    """Use this backend of diffusers' for a while; None keeps what the model has."""
+    return set_on(processors(model, "_attention_backend") if name else (), "_attention_backend", name)
+
+
+@contextmanager
+def set_on(owners: Iterable[Any], name: str, value: Any) -> Iterator[None]:
+    """Give each owner this attribute for a while."""
+    before = [(owner, {name: vars(owner)[name]} if name in vars(owner) else {}) for owner in owners]
+    try:
+        for owner, _ in before:
+            vars(owner)[name] = value
+        yield
+    finally:
+        for owner, own in before:
+            vars(owner).pop(name, None)
+            vars(owner).update(own)
+
+
+def signature(block: Module, arguments: dict[Any, Any]) -> tuple[Any, ...]:
+    """All that a plan rests on: how the block is built and set, and everything of its arguments but their values."""
+    parts: list[Any] = [torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")]
+    for path, leaf in trees.leaves(arguments):
+        if isinstance(leaf, torch.Tensor):
+            split = split_of(leaf)
+            parts.append((path, leaf.shape, leaf.dtype, leaf.device, split if split and split.layout[1:] else None))
+        elif isinstance(leaf, _SCALARS):
+            parts.append((path, leaf))
+        else:
+            raise Unshardable(f"is given a {type(leaf).__name__} as {path[-1]}, which may hold tokens")
+    _describe(trees.unwrapped(block), parts)
+    return tuple(parts)
+
+
+def _describe(module: Module, parts: list[Any]) -> None:
+    state = vars(module)
+    parts += type(module), len(state["_forward_hooks"]), len(state["_forward_pre_hooks"]), *_hooks(module)
+    processor = state.get("processor") or state["_modules"].get("processor")
+    if processor is not None:
+        parts += type(processor), _backend(processor), _settings(processor)
+    if state["_modules"]:
+        parts.append(_settings(module))
+        for child in state["_modules"].values():
+            if child is not None:
+                _describe(child, parts)
+
+
+def _settings(owner: Any) -> tuple[Any, ...]:
+    values = (v for name, v in getattr(owner, "__dict__", {}).items() if name[0] != "_")
+    plain = (v if type(v) is not list else tuple(x for x in v if isinstance(x, _SCALARS)) for v in values)
+    return tuple(v for v in plain if isinstance(v, _SCALARS) or (type(v) is tuple and not trees.tensors(v)))
+
+
+def _hooks(module: Module) -> dict[str, Any]:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+
+
+def _backend(processor: Any) -> str:
+    dispatch = sys.modules.get("diffusers.models.attention_dispatch")
+    if dispatch is None or not hasattr(processor, "_attention_backend"):
+        return "native"
+    backend = processor._attention_backend or dispatch._AttentionBackendRegistry.get_active_backend()[0]
+    return getattr(backend, "value", backend)

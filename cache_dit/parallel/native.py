@@ -1,0 +1,139 @@
+"""diffusers' own context parallelism: its mesh, its split and gather hooks, and the exchange in its attention.
+
+diffusers cannot take them off again, and CPU offload drops them, so they are put in place for one call at a time.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import diffusers
+import torch
+from torch.nn import Module
+
+from cache_dit import blocks, compat, registry, trees
+from cache_dit.gates import Call, Layer, gated
+from cache_dit.parallel import inspection
+from cache_dit.parallel.config import ParallelismConfig
+from cache_dit.parallel.mesh import Mesh
+from cache_dit.parallel.watch import Unshardable
+
+# Plans that diffusers lacks: the arguments to split along dim 1, or None to gather there. They shard the main blocks.
+_PLANS: dict[str, dict[str, tuple[str, ...] | None]] = {
+    "ZImageTransformer2DModel": {"layers.0": ("x",), "layers.*": ("freqs_cis",), "all_final_layer": None},
+}
+_OURS = "leave backend at 'auto'"
+
+
+class NativeBackend:
+    def __init__(self, model: Module, config: ParallelismConfig, mesh: Mesh, device_mesh: Any) -> None:
+        if not compat._is_diffusers_parallelism_available():
+            raise ValueError(f"backend='native' needs diffusers 0.36 or later, not {diffusers.__version__}; {_OURS}")
+        if getattr(model, "_parallel_config", None) is not None:
+            raise Unshardable("already has diffusers' own parallelism, which cannot be taken off")
+        plan = config.cp_plan or registry.lookup(model).cp_plan or getattr(model, "_cp_plan", None)
+        self.main_blocks_only = not plan
+        self.plan = plan or _our_plan(model)
+        if not inspection.processors(model, "_parallel_config"):
+            raise Unshardable(f"has attention that diffusers cannot share out; {_OURS}")
+        self.mesh, self.checked = mesh, set[str]()
+        with inspection.attention_backend(model, config.attention_backend):
+            self.native = _set_up(model, config, mesh, device_mesh)
+        self.hooks(model)  # refuses a wrong path
+
+    def __call__(self, call: Call) -> Any:
+        tensors = trees.tensors(call.arguments)
+        masks = [x.flatten().tolist() for path, x in tensors.items() if "mask" in str(path[0])]
+        key = str(([(path, x.shape, x.dtype) for path, x in tensors.items()], hash(str(masks))))
+        if key not in self.checked:
+            self.check(call)
+            self.checked.add(key)
+        return self.run(call)
+
+    def check(self, call: Call) -> None:
+        """A wrong plan, or a mask that no longer lines up, gives a wrong picture and no error."""
+        with gated(Layer.BLOCKS, {call.target: None}):
+            expected, got = trees.tensors(call()), trees.tensors(self.run(call))
+        wrong = 0
+        for path, x in expected.items():
+            tolerance = 5e-2 if x.element_size() < 4 else 1e-4 if x.device.type == "cpu" else 5e-3
+            wrong += x.shape != got[path].shape or not (x - got[path]).float().norm() <= tolerance * x.float().norm()
+        if self.mesh.any(bool(wrong)):
+            raise Unshardable(f"gives another result under diffusers' context parallelism, for these inputs; {_OURS}")
+
+    def run(self, call: Call) -> Any:
+        model = trees.unwrapped(call.target)
+        handlers = {module: functools.partial(_hooked, hooks) for module, hooks in self.hooks(model).items()}
+        root = handlers.pop(model, Call.__call__)
+        parts = blocks.find_blocks(model) if self.main_blocks_only else [model]
+        owners = [model, *(found for part in parts for found in inspection.processors(part, "_parallel_config"))]
+        with gated(Layer.PARALLEL, handlers), inspection.set_on(owners, "_parallel_config", self.native):
+            return root(call)
+
+    def hooks(self, model: Module) -> dict[Module, list[Any]]:
+        from diffusers.hooks import context_parallel as native
+
+        found, config = defaultdict(list), self.native.context_parallel_config
+        for path, entry in self.plan.items():
+            modules = native._get_submodule_by_name(model, path)
+            for module in modules if isinstance(modules, list) else [modules]:
+                if isinstance(entry, Mapping):
+                    hook = native.ContextParallelSplitHook(entry, config)
+                else:
+                    hook = native.ContextParallelGatherHook(
+                        entry if isinstance(entry, list | tuple) else [entry], config
+                    )
+                hook.initialize_hook(module)
+                found[module].append(hook)
+        return found
+
+
+def _hooked(hooks: list[Any], call: Call) -> Any:
+    args, kwargs = call.args, dict(call.kwargs)
+    for hook in hooks:
+        args, kwargs = hook.pre_forward(call.target, *args, **kwargs)
+    if isinstance(mask := call.arguments.get("attn_mask"), torch.Tensor) and mask.dtype == torch.bool and mask.all():
+        args = tuple(None if x is mask else x for x in args)  # 0.36 makes a mask that hides nothing, then refuses it
+    output = call.proceed(*args, **kwargs)
+    for hook in hooks:  # a split hook refuses diffusers' output classes, even if it has nothing to do
+        if not isinstance(hook.metadata, Mapping) or any(isinstance(key, int) for key in hook.metadata):
+            output = hook.post_forward(call.target, output)
+    return output
+
+
+def _our_plan(model: Module) -> dict[str, Any]:
+    from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
+
+    row = next((_PLANS[cls.__name__] for cls in type(model).__mro__ if cls.__name__ in _PLANS), None)
+    if row is None:
+        raise Unshardable(f"has no plan for backend='native'; pass cp_plan, or {_OURS}")
+    split, gather = ContextParallelInput(split_dim=1), ContextParallelOutput(gather_dim=1)
+    return {path: dict.fromkeys(names, split) if names else gather for path, names in row.items()}
+
+
+def _set_up(model: Module, config: ParallelismConfig, mesh: Mesh, device_mesh: Any) -> Any:
+    """Let diffusers check the model and build its mesh, under an empty plan. Returns its `ParallelConfig`."""
+    options = {"ulysses_anything": True} if config.ulysses_anything else {}
+    if device_mesh is not None and {"ring", "ulysses"} <= set(device_mesh.mesh_dim_names or ()):
+        options["mesh"] = device_mesh
+    elif mesh.size != torch.distributed.get_world_size():
+        raise ValueError(f"on some of the ranks, backend='native' needs a mesh with 'ring' and 'ulysses' axes; {_OURS}")
+    for name in options.keys() - vars(diffusers.ContextParallelConfig)["__dataclass_fields__"].keys():
+        raise ValueError(f"backend='native' takes no {name} in diffusers {diffusers.__version__}; {_OURS}")
+    settings = diffusers.ContextParallelConfig(
+        config.ring_size, config.ulysses_size, config.ring_convert_to_fp32, **options
+    )
+    owners = [model, *inspection.processors(model, "_parallel_config")]
+    with inspection.set_on(owners, "_parallel_config", None), _at_least_one_device():
+        model.enable_parallelism(config=settings, cp_plan={})  # type: ignore[operator]
+        return model._parallel_config
+
+
+@contextmanager
+def _at_least_one_device() -> Iterator[None]:
+    """From 0.42, diffusers divides by the number of accelerators, even on a CPU."""
+    count = max(1, torch.accelerator.device_count())
+    with inspection.set_on([torch.accelerator], "device_count", lambda: count):
+        yield

@@ -1,0 +1,236 @@
+"""Work out how a block shards, and prove it, by trial runs on random inputs of the real shapes.
+
+The block runs whole, then on each rank's share in turn. A plan stands only if every share of the queries, keys,
+values and outputs equals the whole run's. Random inputs keep that from resting on one call's values, such as a mask
+that is all ones. Nothing is sent: each rank makes the same trials and reaches the same plan.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cache_dit import trees
+from cache_dit.parallel.sharded import local, split_of, whole
+from cache_dit.parallel.shares import Layout, Share, Split, count
+from cache_dit.parallel.watch import Attention, Recipe, Tape, Unshardable, Watch, attention_dtype
+
+Arguments = dict[Any, Any]
+Splits = dict[trees.Path, Split]
+Runner = Callable[[Arguments, Watch], Any]  # runs the block on these arguments, under this watch
+
+
+class Exchange(NamedTuple):
+    """One attention call of a block. A layout of None means that every rank has all those tokens."""
+
+    rows: Layout | None
+    keys: Layout | None
+    mask: Recipe | None
+
+
+@dataclass
+class BlockPlan:
+    inputs: Splits
+    outputs: Splits
+    exchanges: list[Exchange]
+    entries: dict[str, int] = field(default_factory=dict)  # a submodule -> the first of the exchanges inside it
+
+
+def share_of(arguments: Arguments, splits: Splits, share: Share) -> Arguments:
+    """The arguments as one rank gives them to the block."""
+    shared = trees.map_tensors(lambda path, x: local(x, splits[path], share) if path in splits else whole(x), arguments)
+    for name, value in arguments.items():
+        if isinstance(value, int) and (name,) in splits:  # counts the tokens at the sequence's start or end
+            end, layout = splits[name,]
+            low, high = (sum(layout) - value, sum(layout)) if end else (0, value)
+            shared[name] = sum(max(0, min(start + n, high) - max(start, low)) for start, n in share.held(layout))
+    return shared
+
+
+def find_plan(run: Runner, arguments: Arguments, size: int) -> BlockPlan:
+    """Raises Unshardable, with the reason."""
+    trials = _Trials(run, arguments, size)
+    trials.check_tokens_stay_apart()
+    best = max((trials.attempt(*guess) for guess in trials.guesses()), key=lambda attempt: attempt.progress)
+    while not best.plan:  # change how one argument is split, and keep the change if the block gets further
+        attempts = (trials.attempt(best.streams, splits) for splits in trials.neighbours(best))
+        better = next((attempt for attempt in attempts if attempt.progress > best.progress), None)
+        if not better:
+            raise Unshardable(f"gives other results on a share of the tokens ({best.failure})")
+        best = better
+    return best.plan
+
+
+class _Attempt(NamedTuple):
+    streams: Splits
+    splits: Splits
+    progress: tuple[int, int]  # ranks passed, then operations run
+    plan: BlockPlan | None = None
+    failure: str = ""
+
+
+class _Trials:
+    def __init__(self, run: Runner, arguments: Arguments, size: int) -> None:
+        self.run, self.size, self.solved = run, size, False
+        generator = torch.Generator().manual_seed(0)
+        self.arguments = trees.map_tensors(lambda _, x: _random_like(x, generator), arguments)
+        self.given = trees.tensors(arguments)
+        self.calls: list[Attention] = []
+        mine = self.copy()
+        tape = Tape(self.calls.append, mine)
+        self.outputs = trees.tensors(run(mine, tape))
+        before, after = dict(trees.leaves(self.arguments)), dict(trees.leaves(mine))
+        if before.keys() != after.keys() or not all(_same(before[path], after[path]) for path in before):
+            raise Unshardable("writes into its arguments")
+        self.masks = [None if call.attn_mask is None else tape.recipe(call.attn_mask) for call in self.calls]
+        for call, recipe in zip(self.calls, self.masks, strict=True):
+            if recipe and not _same(recipe(before.__getitem__), call.attn_mask):
+                raise Unshardable("makes its attention mask from weights or buffers")
+        self.streams: list[trees.Path] = []  # the arguments that come out again in the same shape
+        for output in self.outputs.values():
+            alike = (p for p, x in self.given.items() if x.shape == output.shape and x.is_floating_point())
+            self.streams += itertools.islice((p for p in alike if p not in self.streams and output.ndim > 1), 1)
+        if not self.streams:
+            raise Unshardable("does not return a sequence of tokens in the shape that it took")
+        halves = [attention_dtype(x) for x in (*self.outputs.values(), *(call.query for call in self.calls))]
+        floor = 1e-4 if self.given[self.streams[0]].device.type == "cpu" else 2e-3  # a GPU's float32 may be TF32
+        self.tolerance = max([floor, *(4 * torch.finfo(dtype).eps for dtype in halves if dtype.is_floating_point)])
+
+    def copy(self) -> Arguments:
+        return trees.map_tensors(lambda _, x: x.clone(), self.arguments)
+
+    def check_tokens_stay_apart(self) -> None:
+        """Make one token of each stream NaN. It reaches others by any mixing, however faint, in any dtype."""
+        if not all(x.isfinite().all() for x in self.outputs.values()):
+            raise Unshardable("overflows on the trial inputs; try bfloat16")
+        arguments, reached = self.copy(), []
+        for path, x in trees.tensors(arguments).items():
+            if path in self.streams:
+                x[tuple(n // 2 for n in x.shape[:-1])] = torch.nan
+        watch = Watch(lambda call: reached.extend(x.isnan().any(3).any(1).sum() for x in call[:3]))  # type: ignore[union-attr]
+        outputs = trees.tensors(self.run(arguments, watch)).values()
+        if any(n > len(self.streams) for n in reached) or any(x.isnan().any(-1).sum() > 1 for x in outputs):
+            raise Unshardable("mixes tokens outside scaled_dot_product_attention")
+
+    def guesses(self) -> Iterator[tuple[Splits, Splits]]:
+        """For each axis that could hold the tokens and each order of the streams, split whatever has their length."""
+        rank = self.given[self.streams[0]].ndim
+        for dim in range(-2, -rank - 1, -1):
+            streams = {}
+            for path in self.streams:
+                x, split = self.given[path], split_of(self.given[path])
+                own = max(dim, -x.ndim)
+                streams[path] = split if split and split.dim == own else Split(own, (x.shape[own],))
+            for order in itertools.permutations(split.layout for split in streams.values()):
+                layouts, splits = [*order, sum(order, ())], dict(streams)
+                for path, x in self.given.items():
+                    likely = (split for split in _options(x, layouts) if split.dim != -1)
+                    if path not in streams and (split := next(likely, None)):
+                        splits[path] = split
+                if not self.solved:
+                    yield streams, splits
+
+    def neighbours(self, attempt: _Attempt) -> Iterator[Splits]:
+        together: dict[Any, list[trees.Path]] = {}  # a table's cosines and sines change as one
+        for path, x in self.given.items():
+            together.setdefault((path[0], x.shape), []).append(path)
+        layouts = _layouts(attempt.streams)
+        choices = [(paths, [None, *_options(self.given[paths[0]], layouts)]) for paths in together.values()]
+        ends: list[Split | None] = [Split(end, layout) for end in (0, -1) for layout in layouts]
+        choices += [([(name,)], ends) for name, value in self.arguments.items() if type(value) is int]
+        for paths, options in choices:
+            rest = {path: split for path, split in attempt.splits.items() if path not in paths}
+            for split in options:
+                if paths[0] not in attempt.streams and split != attempt.splits.get(paths[0]):
+                    yield rest | (dict.fromkeys(paths, split) if split else {})
+
+    def attempt(self, streams: Splits, splits: Splits) -> _Attempt:
+        fits: dict[Any, list[Split | None]] = {}  # for each thing compared, the splits that have matched so far
+        for rank in range(self.size):
+            watch, failure = self.compare(streams, splits, Share(rank, self.size), fits)
+            if failure:
+                return _Attempt(streams, splits, (rank, watch.operations), failure=failure)
+        exchanges = []
+        for index, mask in enumerate(self.masks):
+            rows, keys = (fit.layout if (fit := fits[index, part][0]) else None for part in ("queries", "keys"))
+            exchanges.append(Exchange(rows, keys, mask))
+        self.solved = True
+        outputs = {path: split for path in self.outputs if (split := fits["outputs", path][0])}
+        return _Attempt(streams, splits, (self.size, 0), BlockPlan(splits, outputs, exchanges))
+
+    def compare(self, streams: Splits, splits: Splits, share: Share, fits: dict[Any, Any]) -> tuple[Watch, str]:
+        """Run one rank's share. Returns what went wrong, if anything did."""
+        along_tokens = [None, *(Split(-2, layout) for layout in _layouts(streams))]
+
+        def match(key: Any, what: str, part: Tensor, full: Tensor, options: list[Split | None]) -> None:
+            fits[key] = [s for s in fits.get(key, options) if self.is_share(part, full, s, share)]
+            if not fits[key]:
+                raise Unshardable(f"its {what} differ")
+
+        def on_attention(call: Attention) -> None:
+            index, full = watch.attentions, self.calls[watch.attentions]
+            match((index, "keys"), "keys", call.key, full.key, along_tokens)
+            match((index, "keys"), "values", call.value, full.value, along_tokens)
+            if fits[index, "keys"][0] or (full.attn_mask is not None and full.attn_mask.shape[-2:-1] > (1,)):
+                options = along_tokens[1:] if fits[index, "keys"][0] else along_tokens
+                match((index, "queries"), "queries", call.query, full.query, options)
+            fits.setdefault((index, "queries"), [None])  # free to be any tokens; the outputs vouch for them
+            if call.scale != full.scale or (call.attn_mask is None) != (full.attn_mask is None):
+                raise Unshardable("its attention depends on the number of tokens")
+
+        watch = Watch(on_attention)
+        try:
+            arguments = trees.map_tensors(lambda _, x: x.clone(), share_of(self.arguments, splits, share))
+            outputs = trees.tensors(self.run(arguments, watch))
+            if watch.attentions != len(self.calls):
+                raise Unshardable("it attends less often")
+            for path, full in self.outputs.items():
+                match(("outputs", path), "outputs", outputs[path], full, [*streams.values(), None])
+                watch.operations += 1
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # a wrong split fails in whatever way the model does
+            return watch, str(error) or type(error).__name__
+        return watch, ""
+
+    def is_share(self, part: Tensor, full: Tensor, split: Split | None, share: Share) -> bool:
+        if split and (full.ndim < -split.dim or full.shape[split.dim] != sum(split.layout)):
+            return False
+        if split and part.ndim == full.ndim and part.shape[split.dim] != count(share.held(split.layout)):
+            return False
+        expected = share.take(full, split) if split else full
+        if part.shape != expected.shape:
+            return False
+        size = expected.float().norm(dim=-1)
+        return bool(((part.float() - expected).norm(dim=-1) <= self.tolerance * (size + size.mean())).all())
+
+
+def _layouts(streams: Splits) -> list[Layout]:
+    """Each stream alone, and all of them joined in each order."""
+    alone = [split.layout for split in streams.values()]
+    return list(dict.fromkeys([*alone, *(sum(order, ()) for order in itertools.permutations(alone))]))
+
+
+def _options(x: Tensor, layouts: list[Layout]) -> list[Split]:
+    """The splits that fit x's shape, with the likeliest first: the leading axis is usually the batch."""
+    dims = [*range(1 - x.ndim, 0), -x.ndim] if x.ndim else []
+    return [Split(dim, layout) for dim in dims for layout in layouts if x.shape[dim] == sum(layout) > 1]
+
+
+def _random_like(x: Tensor, generator: torch.Generator) -> Tensor:
+    if x.is_floating_point() or x.is_complex():
+        seed = int(torch.randint(1 << 31, (), generator=generator))
+        on_device = torch.Generator(x.device).manual_seed(seed)
+        return torch.empty(x.shape, dtype=x.dtype, device=x.device).normal_(std=0.5, generator=on_device)
+    bits = torch.randint(2, tuple(x.shape), generator=generator)  # valid as a mask, a label or an index
+    bits.view(-1)[:1] = 1
+    return bits.to(x.device, x.dtype)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return torch.equal(a, b)
+    return a is b
