@@ -51,16 +51,18 @@ _scoped: ContextVar[Mapping[Module, Mapping[Layer, Handler | None]]] = ContextVa
 _lock = threading.RLock()
 
 
-def chain(target: Any, handlers: Mapping[Layer, Handler | None], innermost: Callable[..., Any]) -> Callable[..., Any]:
-    """`innermost` behind `handlers`."""
+def chain(
+    target: Any, handler_at: Callable[[Layer], Handler | None], innermost: Callable[..., Any], first: int = 0
+) -> Callable[..., Any]:
+    """`innermost` behind the handlers. Each is looked up as the call reaches it, so an outer one can add an inner."""
 
-    def behind(handler: Handler, proceed: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: handler(Call(target, args, kwargs, proceed))
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        for layer in list(Layer)[first:]:
+            if handler := handler_at(layer):
+                return handler(Call(target, args, kwargs, chain(target, handler_at, innermost, layer + 1)))
+        return innermost(*args, **kwargs)
 
-    for layer in sorted(handlers, reverse=True):
-        if handler := handlers[layer]:
-            innermost = behind(handler, innermost)
-    return innermost
+    return enter
 
 
 class _Gate:
@@ -73,8 +75,11 @@ class _Gate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
         assert module is not None
-        handlers = {**self.standing, **_scoped.get({}).get(module, {})}
-        return chain(module, handlers, self.compiled or module._call_impl)(*args, **kwargs)
+
+        def handler_at(layer: Layer) -> Handler | None:
+            return _scoped.get({}).get(module, {}).get(layer, self.standing.get(layer))
+
+        return chain(module, handler_at, self.compiled or module._call_impl)(*args, **kwargs)
 
 
 class _Compile:

@@ -16,13 +16,18 @@ def denoisers(target: Any) -> dict[str, Module]:
     """The transformers or UNets of a pipeline, by attribute name. A bare model is its own."""
     if isinstance(target, Module) and not is_pipeline(target):
         return {"transformer": target}
-    parts = getattr(target, "__dict__", {}) | getattr(target, "_modules", {})
-    found = {name: part for name, part in sorted(parts.items()) if isinstance(part, Module) and _DENOISER.fullmatch(name)}
+    found = {name: part for name, part in parts(target).items() if _DENOISER.fullmatch(name)}
     if not found or not callable(target) or isinstance(target, type):
         raise TypeError(
             f"expected a pipeline with a transformer or unet, or a torch.nn.Module; got {type(target).__name__}"
         )
     return found
+
+
+def parts(pipe: Any) -> dict[str, Module]:
+    """The modules that a pipeline holds, in alphabetical order."""
+    held = {**getattr(pipe, "__dict__", {}), **getattr(pipe, "_modules", {})}
+    return {name: held[name] for name in sorted(held) if isinstance(held[name], Module)}
 
 
 def is_pipeline(target: Any) -> bool:
@@ -59,7 +64,7 @@ def _gated_class(cls: type) -> type:
 
     @functools.wraps(original)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return chain(self, vars(self).get(_HANDLERS, {}), functools.partial(cls.__call__, self))(*args, **kwargs)
+        return chain(self, vars(self).get(_HANDLERS, {}).get, functools.partial(cls.__call__, self))(*args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         state = dict(vars(self))

@@ -49,5 +49,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install nox uv
-      - run: pip install "torch==${{ matrix.torch }}" --extra-index-url https://download.pytorch.org/whl/cpu
+      - run: pip install "torch==${{ matrix.torch }}"
       - run: nox --session "${{ matrix.session }}"

@@ -1,0 +1,5 @@
+import sys
+
+from cache_dit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,29 @@
+"""What the block and layer caches share: they skip modules inside a model, which runs its own `forward`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.nn import Module
+
+from cache_dit import gates
+from cache_dit.gates import Call, Handler, Layer
+
+
+def run_with(call: Call, handlers: Mapping[Module, Handler]) -> Any:
+    """Make a model's call with `handlers` in front of its parts, but behind anything that context parallelism does."""
+
+    def inside(call: Call) -> Any:
+        with gates.gated(Layer.BLOCKS, handlers):
+            return call()
+
+    with gates.gated(Layer.BLOCKS, {call.target: inside}):
+        return call()
+
+
+def pass_over(module: Module) -> None:
+    """Run a skipped module's group-offload hooks where other modules count on them to load, prefetch or unload."""
+    for part in module.modules():
+        hook = part._diffusers_hook.get_hook("group_offloading") if "_diffusers_hook" in vars(part) else None
+        if hook and (len(hook.group.modules) > 1 or hook.group.stream is not None):
+            hook.pre_forward(part)
+            hook.post_forward(part, None)

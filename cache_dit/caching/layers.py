@@ -1,0 +1,132 @@
+"""The layer cache: chosen layers run every few steps, and are reused or forecast in between."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.nn import Module
+
+from cache_dit import blocks, checks, trees
+from cache_dit.caching import inside
+from cache_dit.caching.forecast import History
+from cache_dit.caching.shelf import Forecaster, Outputs, Reuse, Shelf
+from cache_dit.gates import Call
+from cache_dit.run import Branch, Cache, Run
+from cache_dit.summary import CacheStats
+
+
+@dataclass(frozen=True)
+class LayerCacheConfig:
+    """`layers` is a path (see `find_submodules`), a class, or a list of either. They run every `interval` steps.
+
+    In between, their last output is reused, or with `forecast` the line through their last two is extended, which
+    stores twice as much. The first `warmup_steps` steps are all computed.
+    """
+
+    layers: str | type | Sequence[str | type]
+    interval: int = 2
+    forecast: bool = True
+    warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        checks.number("interval", self.interval, 1, whole=True)
+        checks.number("warmup_steps", self.warmup_steps, 0, whole=True)
+        checks.one_of("forecast", self.forecast, (True, False))
+        if isinstance(self.layers, list):
+            object.__setattr__(self, "layers", tuple(self.layers))
+        if not all(isinstance(choice, str | type) for choice in _choices(self)):
+            raise TypeError(f"layers must be a path, a class or a list of them; got {self.layers!r}")
+        if not _choices(self):
+            raise ValueError(f"layers={self.layers!r} chooses nothing")
+
+
+def _choices(config: LayerCacheConfig) -> tuple[Any, ...]:
+    return config.layers if isinstance(config.layers, tuple) else (config.layers,)
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    config: LayerCacheConfig
+    offload: bool = False
+
+    def layers(self, model: Module) -> list[Module]:
+        model, found = trees.unwrapped(model), []
+        for choice in _choices(self.config):
+            if isinstance(choice, str):
+                matches = blocks.blocks_at(model, choice)
+            else:
+                matches = [part for part in model.modules() if isinstance(part, choice)]
+            if not matches or model in matches:
+                raise ValueError(f"layers={choice!r} matches no layer inside {type(model).__name__}")
+            found += matches
+        return list(dict.fromkeys(found))
+
+    def check(self, models: dict[str, Module]) -> None:
+        for model in models.values():
+            self.layers(model)
+
+    def start(self, run: Run) -> Cache:
+        return _Layers(run, self)
+
+
+class _Stored(Outputs):
+    def __init__(self, policy: LayerCache) -> None:
+        shelves: list[Shelf] = []
+
+        def forecaster() -> Forecaster:
+            shelves.append(Shelf(policy.offload))
+            return History(shelves[-1]) if policy.config.forecast else Reuse(shelves[-1])
+
+        super().__init__(forecaster)
+        self.shelves = shelves
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shelf.nbytes for shelf in self.shelves)
+
+
+class _Layers(Cache):
+    def __init__(self, run: Run, policy: LayerCache) -> None:
+        super().__init__(run)
+        self.policy = policy
+        self.shares: dict[str, dict[Module, float]] = {}  # of the model's weights, which stand in for its work
+
+    def call(self, call: Call, branch: Branch) -> tuple[Any, float]:
+        if branch.model not in self.shares:
+            total = _size(call.target)
+            self.shares[branch.model] = {layer: _size(layer) / total for layer in self.policy.layers(call.target)}
+        shares, config, step = self.shares[branch.model], self.policy.config, self.run.step
+        due = step < config.warmup_steps or step % config.interval == 0
+        upcoming = list(branch.memory.values())  # in the order of their calls
+        following = dict(zip(upcoming, upcoming[1:], strict=False))
+        turns: Counter[Module] = Counter()
+        skipped: set[Module] = set()
+
+        def handle(inner: Call) -> Any:
+            turns[inner.target] += 1
+            key = inner.target, turns[inner.target]
+            if due or key not in branch.memory:
+                output = inner()
+                if trees.tensors(output):
+                    branch.memory.setdefault(key, _Stored(self.policy)).record(step, output)
+                return output
+            skipped.add(inner.target)
+            inside.pass_over(inner.target)
+            stored = branch.memory[key]
+            output = stored.forecast(step)
+            for shelf in following[stored].shelves if stored in following else ():
+                shelf.prefetch()
+            return output
+
+        output = inside.run_with(call, dict.fromkeys(shares, handle))
+        if not turns:
+            self.run.say(f"Nothing is skipped: no call reaches layers={config.layers!r}. Are they in a compiled block?")
+        return output, 1 - sum(shares[layer] for layer in skipped)
+
+    def report(self, model: str, stats: CacheStats) -> list[CacheStats]:
+        return [replace(stats, cache_options={"name": model, "cache_config": self.policy.config})]
+
+
+def _size(module: Module) -> int:
+    return max(1, sum(parameter.numel() for parameter in module.parameters()))

@@ -1,0 +1,122 @@
+"""When a block cache may skip: warm-up, mask, limits, and the distance of its probe from the last computed one."""
+
+import itertools
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from cache_dit import ranks
+from cache_dit.caching.config import BasicCacheConfig
+
+
+@dataclass
+class Tally:
+    """The decisions so far, for one stack and branch."""
+
+    step: int = -1
+    skipped: list[int] = field(default_factory=list)
+    streak: int = 0  # skips in a row, up to the step before this one
+    distances: dict[int, float] = field(default_factory=dict)
+    drift: float = 0.0  # the sum of the positive distances
+
+
+@dataclass
+class _Question:
+    config: BasicCacheConfig
+    tally: Tally
+    reference: torch.Tensor | None
+    borrowed: float | None  # the main branch's distance, where this one is to use it
+
+
+_asked: ContextVar[_Question] = ContextVar("cache_dit_question")
+
+
+class CachedContextManager:
+    """Takes the decisions, and holds no state. Servers replace `can_cache` and `similarity` to keep ranks in step."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # without the process groups that servers hang on it
+
+    def decide(
+        self,
+        config: BasicCacheConfig,
+        tally: Tally,
+        probe: torch.Tensor,
+        reference: torch.Tensor | None,
+        parallelized: bool,
+        borrowed: float | None = None,
+    ) -> bool:
+        token = _asked.set(_Question(config, tally, reference, borrowed))
+        try:
+            return bool(self.can_cache(probe, parallelized=parallelized, prefix="Fn"))
+        finally:
+            _asked.reset(token)
+
+    def can_cache(
+        self,
+        states_tensor: torch.Tensor,
+        parallelized: bool = False,
+        threshold: float | None = None,
+        prefix: str = "Fn",
+    ) -> bool:
+        asked = _asked.get()
+        config, tally, step = asked.config, asked.tally, asked.tally.step
+        mask, warmup = config.steps_computation_mask, config.max_warmup_steps
+        if mask is not None:
+            warmup = min(warmup, len(list(itertools.takewhile(bool, mask))))
+        if (step < warmup and step % config.warmup_interval == 0) or (mask and step < len(mask) and mask[step]):
+            return False
+        if mask is not None and config.steps_computation_policy == "static":
+            return True
+        if (
+            0 <= config.max_cached_steps <= len(tally.skipped)
+            or 0 <= config.max_continuous_cached_steps <= tally.streak
+        ):
+            return False
+        if 0 < (config.max_accumulated_residual_diff_threshold or 0) <= tally.drift:
+            return False
+        threshold = config.residual_diff_threshold if threshold is None else threshold
+        if threshold <= 0 or asked.reference is None:
+            return False
+        return self.similarity(
+            asked.reference, states_tensor, threshold=threshold, parallelized=parallelized, prefix=prefix
+        )
+
+    def similarity(
+        self, t1: torch.Tensor, t2: torch.Tensor, *, threshold: float, parallelized: bool = False, prefix: str = "Fn"
+    ) -> bool:
+        """Whether `t2` is within `threshold` of the reference `t1`. Records -1 for no test, -2 for another shape."""
+        if t1.shape != t2.shape:
+            self.add_residual_diff(-2.0)
+            return False
+        if threshold >= 1:
+            self.add_residual_diff(-1.0)
+            return True
+        borrowed = _asked.get().borrowed
+        distance = _distance(t1, t2, parallelized) if borrowed is None else borrowed
+        self.add_residual_diff(distance)
+        return distance < threshold
+
+    def add_residual_diff(self, diff: float | torch.Tensor) -> None:
+        tally = _asked.get().tally
+        if tally.step not in tally.distances:
+            tally.distances[tally.step] = float(diff)
+            tally.drift += float(diff) if diff > 0 else 0.0
+
+    def get_important_condition_threshold(self) -> float:
+        return 0.0
+
+
+def _distance(reference: torch.Tensor, probe: torch.Tensor, parallelized: bool) -> float:
+    """mean|reference - probe| / mean|reference|. Reading it is the one host sync that a threshold needs."""
+    change, size = (reference - probe).abs(), reference.abs()
+    by_caller = parallelized and not ranks.is_sharded() and torch.distributed.is_initialized()
+    if not ranks.is_sharded() and not by_caller:
+        return (change.mean() / size.mean()).item()
+    sums = torch.stack([change.sum(dtype=torch.float32), size.sum(dtype=torch.float32)])  # shards can be uneven
+    if by_caller:  # it has not told us its group
+        torch.distributed.all_reduce(sums)
+    sums = ranks.total(sums)
+    return (sums[0] / sums[1]).item()

@@ -1,0 +1,137 @@
+"""Where a cache keeps activations between steps: on their device, or in pinned host memory."""
+
+import functools
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, Protocol
+
+import torch
+
+from cache_dit import trees
+
+
+class Forecaster(Protocol):
+    """Follows one tensor over the steps."""
+
+    def record(self, step: int, tensor: torch.Tensor) -> None: ...
+
+    def forecast(self, step: int) -> torch.Tensor: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Shelf(MutableMapping[Any, torch.Tensor]):
+    """Tensors by key. With `offload`, CUDA tensors wait on the host, and travel on a side stream."""
+
+    def __init__(self, offload: bool = False) -> None:
+        self._offload = offload
+        self._tensors: dict[Any, tuple[torch.Tensor, torch.device]] = {}
+        self._arriving: dict[Any, torch.Tensor] = {}
+
+    def __setitem__(self, key: Any, tensor: torch.Tensor) -> None:
+        """The shelf takes the tensor over; the caller must not change it afterwards."""
+        self._arriving.pop(key, None)
+        stored = tensor = tensor.detach()
+        if self._offload and tensor.is_cuda:
+            side = _side_stream(tensor.device)
+            side.wait_stream(torch.cuda.current_stream(tensor.device))
+            with torch.cuda.stream(side):
+                stored = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+            tensor.record_stream(side)
+        self._tensors[key] = stored, tensor.device
+
+    def __getitem__(self, key: Any) -> torch.Tensor:
+        stored, device = self._tensors[key]
+        if stored.device == device:
+            return stored
+        self._fetch(key)
+        tensor, main = self._arriving.pop(key), torch.cuda.current_stream(device)
+        main.wait_stream(_side_stream(device))
+        tensor.record_stream(main)
+        return tensor
+
+    def prefetch(self) -> None:
+        """Start bringing everything back, while the model goes on computing."""
+        for key in self._tensors:
+            self._fetch(key)
+
+    def release(self) -> None:
+        """Let go of what was prefetched and not needed."""
+        self._arriving.clear()
+
+    def _fetch(self, key: Any) -> None:
+        stored, device = self._tensors[key]
+        if stored.device != device and key not in self._arriving:
+            with torch.cuda.stream(_side_stream(device)):  # the same stream as the copy out, so after it
+                self._arriving[key] = stored.to(device, non_blocking=True)
+
+    def __delitem__(self, key: Any) -> None:
+        self._arriving.pop(key, None)
+        del self._tensors[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._tensors
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for stored, _ in self._tensors.values())
+
+
+class Reuse:
+    """Forecasts the last value."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+
+    def record(self, step: int, tensor: torch.Tensor) -> None:
+        self._shelf["last"] = tensor.clone()
+
+    def forecast(self, step: int) -> torch.Tensor:
+        return self._shelf["last"].clone()
+
+    @property
+    def nbytes(self) -> int:
+        return self._shelf.nbytes
+
+
+def outline(tree: Any) -> Any:
+    """`tree` with its tensors' shapes, dtypes and devices, but not their memory."""
+    return trees.map_tensors(lambda _, tensor: tensor.new_empty(()).expand(tensor.shape), tree)
+
+
+def shapes(tree: Any) -> dict[trees.Path, torch.Size]:
+    return {path: tensor.shape for path, tensor in trees.tensors(tree).items()}
+
+
+class Outputs:
+    """Follows whatever a module returns, with a forecaster for each tensor in it."""
+
+    def __init__(self, forecaster: Callable[[], Forecaster]) -> None:
+        self._new = forecaster
+        self._outline: Any = None
+        self._forecasters: dict[trees.Path, Forecaster] = {}
+
+    def record(self, step: int, output: Any) -> None:
+        if shapes(output) != shapes(self._outline):
+            self._forecasters = {path: self._new() for path in trees.tensors(output)}
+        self._outline = outline(output)
+        for path, tensor in trees.tensors(output).items():
+            self._forecasters[path].record(step, tensor)
+
+    def forecast(self, step: int) -> Any:
+        return trees.map_tensors(lambda path, _: self._forecasters[path].forecast(step), self._outline)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(forecaster.nbytes for forecaster in self._forecasters.values())
