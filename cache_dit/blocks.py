@@ -26,7 +26,8 @@ def find_stacks(model: nn.Module) -> dict[str, list[nn.Module]]:
     if not families:
         name = type(model).__name__
         raise ValueError(
-            f"found no list of blocks in {name}. Say where they are: cache_dit.register({name}, blocks='path.to.blocks.*')"
+            f"found no list of blocks in {name}. Say where they are:"
+            f" cache_dit.register({name}, blocks='path.to.blocks.*')"
         )
     hints = set(getattr(model, "_repeated_blocks", None) or ())
 

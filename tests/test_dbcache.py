@@ -4,7 +4,6 @@ import diffusers
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import cache_dit
 from cache_dit import DBCacheConfig, trees
@@ -21,9 +20,14 @@ def always(**settings):
 
 @torch.no_grad()
 def measured(model, inputs):
-    with FlopCounterMode(display=False) as counter:
-        output = model(**inputs)
-    return list(trees.tensors(output).values()), counter.get_total_flops()
+    """A call's output, and the FLOPs of its linear layers. torch's FLOP counter fails on flex attention."""
+    flops = []
+    layers = [part for part in model.modules() if isinstance(part, nn.Linear)]
+    hooks = [part.register_forward_hook(lambda m, _, y: flops.append(2 * y.numel() * m.in_features)) for part in layers]
+    output = model(**inputs)
+    for hook in hooks:
+        hook.remove()
+    return list(trees.tensors(output).values()), sum(flops)
 
 
 def assert_skips_and_agrees(model, inputs, **settings):

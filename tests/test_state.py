@@ -127,19 +127,29 @@ def test_a_copy_made_mid_run_shares_nothing_with_a_bare_transformer(policy, call
     assert replay(model, calls[5:])[0].equal(expected[5:])
 
 
-@pytest.mark.parametrize("bare", [False, True])
-def test_del_frees_the_model_without_the_garbage_collector(policy, bare):
-    pipe = load("flux")
-    cache_dit.enable_cache(pipe.transformer if bare else pipe, num_inference_steps=20, **policy)
-    gc.collect()
-    gc.disable()
-    try:
-        generate(pipe)
-        alive = [weakref.ref(part) for part in (pipe, *pipe.transformer.modules())]
-        del pipe
-        assert not [type(ref()) for ref in alive if ref()]
-    finally:
-        gc.enable()
+def test_del_frees_at_once_whatever_it_frees_without_us(policy, calls):
+    def survivors(enable, use):
+        pipe = load("flux")
+        enable(pipe)
+        gc.collect()
+        gc.disable()
+        try:
+            use(pipe)
+            alive = [weakref.ref(part) for part in (pipe, pipe.transformer)]
+            del pipe
+            return [ref() is not None for ref in alive]
+        finally:
+            gc.enable()
+
+    def unfinished(pipe):
+        replay(pipe.transformer, calls[:5])
+
+    # A pipeline call leaves diffusers' own hook registry, and so a cycle, on the transformer.
+    assert survivors(lambda pipe: cache_dit.enable_cache(pipe, **policy), generate) == survivors(id, generate)
+    bare = survivors(
+        lambda pipe: cache_dit.enable_cache(pipe.transformer, num_inference_steps=10, **policy), unfinished
+    )
+    assert bare == [False, False]
 
 
 def test_enabling_again_replaces_the_settings(policy):
