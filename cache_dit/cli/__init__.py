@@ -1,0 +1,26 @@
+"""The `cache-dit` command. Each subcommand is a module with a `run`, imported only when it is asked for."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from cache_dit.cli.arguments import parse
+from cache_dit.cli.errors import CommandError, require
+
+# What each subcommand imports from the extra of its name.
+_NEEDS = {"demo": ("transformers", "accelerate"), "compare": ("transformers", "accelerate", "matplotlib")}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand, and return the exit status."""
+    try:
+        args = parse(argv)
+        require(args.command, *_NEEDS.get(args.command, ()))
+        importlib.import_module(f"cache_dit.cli.{args.command}").run(args)
+    except CommandError as error:
+        print("cache-dit: error:", *str(error).split(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("cache-dit: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,99 @@
+"""The command line's flags, and what can be checked of them without a model."""
+
+import argparse
+import ast
+import math
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from cache_dit import __version__
+from cache_dit.cli.errors import CommandError
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, allow_abbrev=False)  # an abbreviation would break when a flag is added
+
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(f"{message} (see {self.prog} --help)")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="cache-dit", description="See what caching does to a diffusers pipeline.")
+    parser.add_argument("--version", action="version", version=f"cache-dit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, text: str) -> Callable[..., Any]:
+        return commands.add_parser(name, help=text, description=text).add_argument
+
+    command("demo", "Run a tiny FLUX uncached and cached. Needs no network and no GPU.")
+
+    add = command("compare", "Measure speed and fidelity on your model and prompts, and write a report.")
+    add("model", metavar="MODEL", help="a pipeline's hub name or folder")
+    add("--prompts", metavar="FILE", type=_prompts, help="UTF-8 text, one prompt a line")
+    add("--speedup", metavar="X", type=_number(float, 1), nargs="+", default=[2, 3, 4], help="default: 2 3 4")
+    for flag in ("--steps", "--height", "--width"):
+        add(flag, metavar="N", type=_number(int, 1), help="default: the pipeline's own")
+    add("--set", metavar="KEY=VALUE", type=_setting, nargs="+", action="extend", default=[],
+        help="any other argument of the pipeline's call")  # fmt: skip
+    add("--out", metavar="DIR", type=Path, default="cache_dit_report", help="default: %(default)s")
+    add("--calibrate", action="store_true", help="also fit a plan for each speed-up, and save it in DIR")
+    add(
+        "--min-psnr",
+        metavar="DB",
+        type=_number(float, 0),
+        help="name the fastest setting that holds it on every prompt",
+    )
+    add("--lpips", action="store_true", help="also score LPIPS; needs the lpips extra, and downloads AlexNet")
+    add("--seed", metavar="N", type=_number(int, 0), default=0, help="the first prompt's seed; default: 0")
+    add("--device", help="default: the accelerator if there is one, or else cpu")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU, or else 16 bits")
+    add("--cpu-offload", action="store_true", help="keep only the running model on the accelerator")
+
+    add = command("doctor", "Describe this install and, without loading its weights, a model.")
+    add("model", metavar="MODEL", nargs="?", help="the hub name or folder of a pipeline or a transformer")
+    return parser.parse_args(argv)
+
+
+def _number(kind: type, least: int) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value < math.inf:
+            noun = "whole number" if kind is int else "number"
+            raise argparse.ArgumentTypeError(f"must be a {noun}, {least} or more; got {text!r}")
+        return value
+
+    return convert
+
+
+def _prompts(path: str) -> list[str]:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CommandError(f"cannot read the prompt file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise CommandError(f"the prompt file {path} is not UTF-8 text; save it as UTF-8") from None
+    if prompts := [line.strip() for line in text.split("\n") if line.strip()]:
+        return prompts
+    raise CommandError(f"the prompt file {path} is empty; write one prompt a line")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """A value is a Python literal where it reads as one, and otherwise text. A prompt is always text."""
+    key, equals, value = text.partition("=")
+    key = key.strip()
+    if not equals or not key.isidentifier():
+        raise argparse.ArgumentTypeError(f"must be KEY=VALUE, such as guidance_scale=3.5; got {text!r}")
+    if re.search(r"(negative_prompt|prompt_\d)$", key):
+        return key, value
+    try:
+        return key, _WORDS[value.lower()] if value.lower() in _WORDS else ast.literal_eval(value)
+    except (SyntaxError, ValueError):
+        return key, value
