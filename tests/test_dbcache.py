@@ -40,7 +40,7 @@ def assert_skips_and_agrees(model, inputs, **settings):
         assert flops < whole
 
 
-@pytest.mark.parametrize("name", sorted(set(zoo.MODELS) - NO_VALID_CUT))
+@pytest.mark.parametrize("name", sorted({*zoo.MODELS, *zoo.BEYOND} - NO_VALID_CUT))
 def test_with_unchanged_inputs_a_skipped_call_equals_a_computed_one_and_costs_less(name):
     assert_skips_and_agrees(*build(name))
 

@@ -36,6 +36,9 @@ def sources(inputs: dict[Any, torch.Tensor], output: Any) -> dict[trees.Path, An
     for path, name in pairs:
         if path not in found and name not in found.values():
             found[path] = name
+    image = next(iter(inputs), None)
+    if image not in found.values():  # Cosmos adds a position table of the image's shape, which can outweigh it
+        found.update([pair for pair in pairs if pair[1] == image][:1])
     return found
 
 
