@@ -28,7 +28,7 @@ class Plan:
     def schedule(self, steps: int, say: Say) -> frozenset[int]:
         return frozenset(self.computed) if steps == self.steps else Dial(self.speedup).schedule(steps, say)
 
-    def follow(self, model: torch.nn.Module, scheduler: Any, start: int, steps: int, say: Say) -> Trajectory:
+    def follow(self, model: torch.nn.Module, scheduler: Any, start: int, steps: int, say: Say, options: Any = None) -> Trajectory:
         return Trajectory(samplers.describe(scheduler, start, steps), self.schedule(steps, say))
 
     def save(self, path: str | os.PathLike[str]) -> None:

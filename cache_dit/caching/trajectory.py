@@ -72,6 +72,6 @@ class Dial:
         """The computed steps where there is no scheduler to ask."""
         return spread(steps, budget(steps, self.speedup, say))
 
-    def follow(self, model: torch.nn.Module, scheduler: Any, start: int, steps: int, say: Say) -> Trajectory:
+    def follow(self, model: torch.nn.Module, scheduler: Any, start: int, steps: int, say: Say, options: Any = None) -> Trajectory:
         """For a loop of `steps` calls of `scheduler.step`, from `scheduler.timesteps[start]` on."""
         return Trajectory(samplers.describe(scheduler, start, steps), self.schedule(steps, say))

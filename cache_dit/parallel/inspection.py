@@ -1,7 +1,9 @@
 """What can be told of a model without running it."""
 
+import functools
+import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -94,25 +96,40 @@ def signature(block: Module, arguments: dict[Any, Any]) -> tuple[Any, ...]:
             parts.append((path, leaf))
         else:
             raise Unshardable(f"is given a {type(leaf).__name__} as {path[-1]}, which may hold tokens")
-    _describe(trees.unwrapped(block), parts)
+    block = trees.unwrapped(block)
+    _describe(block, parts, _unread_numbers(block))
     return tuple(parts)
 
 
-def _describe(module: Module, parts: list[Any]) -> None:
+def _unread_numbers(block: Module) -> set[str]:
+    """Such as a `layer_id` that is only kept, and would have every block tried out by itself."""
+    return {name for name, value in vars(block).items() if type(value) is int} - _names_used(type(block))
+
+
+@functools.cache
+def _names_used(cls: type) -> set[str]:
+    members = (member for base in cls.__mro__ for name, member in vars(base).items() if name != "__init__")
+    codes = [inspect.unwrap(f).__code__ for m in members if inspect.isfunction(f := getattr(m, "fget", m))]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
+
+
+def _describe(module: Module, parts: list[Any], skipped: Container[str] = ()) -> None:
     state = vars(module)
     parts += type(module), len(state["_forward_hooks"]), len(state["_forward_pre_hooks"]), *_hooks(module)
     processor = state.get("processor") or state["_modules"].get("processor")
     if processor is not None:
         parts += type(processor), _backend(processor), _settings(processor)
     if state["_modules"]:
-        parts.append(_settings(module))
+        parts.append(_settings(module, skipped))
         for child in state["_modules"].values():
             if child is not None:
                 _describe(child, parts)
 
 
-def _settings(owner: Any) -> tuple[Any, ...]:
-    values = (v for name, v in getattr(owner, "__dict__", {}).items() if name[0] != "_")
+def _settings(owner: Any, skipped: Container[str] = ()) -> tuple[Any, ...]:
+    values = (v for name, v in getattr(owner, "__dict__", {}).items() if name[0] != "_" and name not in skipped)
     plain = (v if type(v) is not list else tuple(x for x in v if isinstance(x, _SCALARS)) for v in values)
     return tuple(v for v in plain if isinstance(v, _SCALARS) or (type(v) is tuple and not trees.tensors(v)))
 

@@ -54,14 +54,21 @@ def find_plan(run: Runner, arguments: Arguments, size: int) -> BlockPlan:
     """Raises Unshardable, with the reason."""
     trials = _Trials(run, arguments, size)
     trials.check_tokens_stay_apart()
-    best = max((trials.attempt(*guess) for guess in trials.guesses()), key=lambda attempt: attempt.progress)
-    while not best.plan:  # change how one argument is split, and keep the change if the block gets further
-        attempts = (trials.attempt(best.streams, splits) for splits in trials.neighbours(best))
-        better = next((attempt for attempt in attempts if attempt.progress > best.progress), None)
-        if not better:
-            raise Unshardable(f"gives other results on a share of the tokens ({best.failure})")
-        best = better
-    return best.plan
+    failure = ""
+    for streams in trials.stream_splits():
+        best = max((trials.attempt(streams, splits) for splits in trials.guesses(streams)), key=lambda a: a.progress)
+        while not best.plan:  # change how one argument is split, and keep the change if the block gets further
+            attempts = (trials.attempt(best.streams, splits) for splits in trials.neighbours(best))
+            better = next((attempt for attempt in attempts if attempt.progress > best.progress), None)
+            if not better:
+                break
+            best = better
+        if best.plan:
+            return best.plan
+        failure = failure or best.failure
+    if trials.calls and all(call.key.shape[2] == 1 for call in trials.calls):
+        raise Unshardable("attends along an axis that holds a single token here, so there is nothing to share out")
+    raise Unshardable(f"gives other results on a share of the tokens ({failure})")
 
 
 class _Attempt(NamedTuple):
@@ -115,23 +122,34 @@ class _Trials:
         if any(n > len(self.streams) for n in reached) or any(x.isnan().any(-1).sum() > 1 for x in outputs):
             raise Unshardable("mixes tokens outside scaled_dot_product_attention")
 
-    def guesses(self) -> Iterator[tuple[Splits, Splits]]:
-        """For each axis that could hold the tokens and each order of the streams, split whatever has their length."""
-        rank = self.given[self.streams[0]].ndim
-        for dim in range(-2, -rank - 1, -1):
+    def stream_splits(self) -> Iterator[Splits]:
+        """For each axis that could hold the tokens, each set of arguments that could be the streams.
+
+        A stream may end in this block, as the text does in SD3's last. It then tends to arrive as a share.
+        """
+        shapes = [self.given[path].shape for path in self.streams]
+        rank = len(shapes[0])
+        dims = [dim for dim in range(-2, -rank - 1, -1) if any(shape[max(dim, -len(shape))] > 1 for shape in shapes)]
+        others = [p for p, x in self.given.items() if p not in self.streams and x.is_floating_point() and x.ndim == rank]
+        arriving = tuple(path for path in others if split_of(self.given[path]))
+        for extra, dim in itertools.product(dict.fromkeys([arriving, (), *zip(others)]), dims or [-2]):
             streams = {}
-            for path in self.streams:
+            for path in (*self.streams, *extra):
                 x, split = self.given[path], split_of(self.given[path])
                 own = max(dim, -x.ndim)
                 streams[path] = split if split and split.dim == own else Split(own, (x.shape[own],))
-            for order in itertools.permutations(split.layout for split in streams.values()):
-                layouts, splits = [*order, sum(order, ())], dict(streams)
-                for path, x in self.given.items():
-                    likely = (split for split in _options(x, layouts) if split.dim != -1)
-                    if path not in streams and (split := next(likely, None)):
-                        splits[path] = split
-                if not self.solved:
-                    yield streams, splits
+            yield streams
+
+    def guesses(self, streams: Splits) -> Iterator[Splits]:
+        """For each order of the streams, split whatever has their length."""
+        for order in itertools.permutations(split.layout for split in streams.values()):
+            layouts, splits = [*order, sum(order, ())], dict(streams)
+            for path, x in self.given.items():
+                likely = (split for split in _options(x, layouts) if split.dim != -1)
+                if path not in streams and (split := next(likely, None)):
+                    splits[path] = split
+            if not self.solved:
+                yield splits
 
     def neighbours(self, attempt: _Attempt) -> Iterator[Splits]:
         together: dict[Any, list[trees.Path]] = {}  # a table's cosines and sines change as one

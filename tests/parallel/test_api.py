@@ -1,0 +1,198 @@
+"""Switching on and off, and what happens when the ranks or the settings are wrong."""
+
+import copy
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+
+import cache_dit
+from cache_dit import ParallelismConfig, disable_parallelism, enable_parallelism, parallel
+from tests.parallel import cases
+from tests.parallel.launch import error, on_ranks
+from tests.support import reference
+
+
+def attributes(pipe):
+    return type(pipe), set(vars(pipe)), [set(vars(module)) for module in pipe.transformer.modules()]
+
+
+@pytest.mark.matrix
+def test_disabling_restores_everything_and_enabling_again_works():
+    pipe = reference.load("flux")
+    expected, before = reference.generate(pipe, 0, 1), attributes(pipe)
+
+    def work(rank):
+        for _ in range(2):
+            assert enable_parallelism(pipe) is pipe and parallel.config_of(pipe.transformer).strify() == "Ulysses2"
+            assert error(reference.generate(pipe, 0, 1), expected) < 1e-4
+            twin = copy.deepcopy(pipe)
+            disable_parallelism(pipe)
+            assert attributes(pipe) == before and parallel.config_of(pipe.transformer) is None
+        if rank:  # alone, so any exchange would fail
+            assert all(torch.equal(reference.generate(one, 0, 1), expected) for one in (pipe, twin))
+
+    on_ranks(2, work)
+
+
+def unseeded(pipe, **changes):
+    tokens, pooled, *_ = reference.embeddings(0, 1, "cpu")
+    call = {"height": 32, "width": 32, "num_inference_steps": 1, "output_type": "latent"} | changes
+    return pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, **call).images
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_unseeded_ranks_make_the_first_ranks_picture(bare):  # vllm-omni 2176 and 2252
+    pipe = reference.load("flux")
+    torch.manual_seed(0)
+    expected = [unseeded(pipe), unseeded(pipe)]
+
+    def work(rank):
+        torch.manual_seed(rank)
+        enable_parallelism(pipe.transformer if bare else pipe)
+        first = unseeded(pipe)
+        if rank and not bare:
+            torch.rand(1)
+        assert error([first, unseeded(pipe)], expected) < 1e-4
+
+    on_ranks(2, work)
+
+
+def test_ranks_that_differ_all_get_an_error_and_can_go_on():
+    pipe = reference.load("flux")
+    model, inputs = cases.CASES["flux"]()
+    expected = unseeded(pipe, generator=torch.Generator().manual_seed(0))
+
+    def work(rank):
+        def refused(cause):
+            return pytest.raises(ValueError, match=f"the ranks were given different {cause}")
+
+        with refused("shapes or settings"):
+            enable_parallelism(pipe, ulysses_size=2 + rank)
+        enable_parallelism(pipe)
+        for change in ({"height": 32 + 16 * rank}, {"num_inference_steps": 2 + rank}, {"guidance_scale": 1.0 + rank}):
+            with refused("shapes or settings"):
+                unseeded(pipe, **change)
+        with refused("values"):
+            unseeded(pipe, generator=torch.Generator().manual_seed(rank))
+        cache_dit.enable_cache(pipe, cache_dit.DBCacheConfig(residual_diff_threshold=0.1 + rank / 10))
+        with refused("shapes or settings"):
+            unseeded(pipe)
+        cache_dit.disable_cache(pipe)
+        assert error(unseeded(pipe, generator=torch.Generator().manual_seed(0)), expected) < 1e-4
+
+        with refused("shapes or settings"):
+            enable_parallelism(model)(**inputs | cases.flux(8 + rank))
+        with refused("shapes or settings"):
+            model.set_attention_backend(["native", "_native_math"][rank])
+            model(**inputs)
+        for weight in model.parameters():
+            weight += rank * 0.1
+        with refused("values"):
+            enable_parallelism(model)
+
+    on_ranks(2, work, timeout=30)
+
+
+@pytest.mark.parametrize("fate", ["dies", "stalls"])
+def test_a_lost_rank_ends_the_others(fate, tmp_path):
+    model, inputs = cases.CASES["wan"]()
+
+    def stall(*_):
+        while fate == "stalls" and not (tmp_path / "over").exists():
+            time.sleep(0.1)
+        os._exit(1)
+
+    def work(rank):
+        group = torch.distributed.new_group([0, 1])
+        enable_parallelism(model, ring_size=2, group=group)(**inputs)
+        torch.distributed.barrier()
+        if rank:
+            model.blocks[1].forward = stall
+        else:
+            torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+        with pytest.raises(RuntimeError):
+            model(**inputs)
+        (tmp_path / "over").touch()
+        return "ended"
+
+    assert on_ranks(2, work) == ["ended", None]
+
+
+def test_refusals_leave_the_model_as_it_was():
+    model, inputs = cases.CASES["flux"]()
+    unet = diffusers.UNet2DModel(block_out_channels=(32,), down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"])
+
+    def work(rank):
+        with pytest.raises(ValueError, match="ulysses_size=2 x ring_size=2 needs 4 ranks, but there are 2"):
+            enable_parallelism(model, 2, 2)
+        with pytest.raises(ValueError, match="UNet2DModel cannot be sharded: it mixes tokens outside attention"):
+            enable_parallelism(unet)
+        with pytest.raises(ValueError, match="'sage' attention backend"):
+            cache_dit.enable_cache(model, parallelism_config=ParallelismConfig(ring_size=2, attention_backend="sage"))
+        assert parallel.config_of(model) is parallel.config_of(unet) is None
+
+        enable_parallelism(model)(**inputs)
+        with torch.enable_grad(), pytest.raises(ValueError, match="no gradients"):
+            model(**inputs | {"timestep": torch.ones(1, requires_grad=True)})
+        model.single_transformer_blocks[1].attn.processor._attention_backend = "flash"
+        with pytest.raises(ValueError, match="'flash' attention backend"):
+            model(**inputs)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("settings", "kind", "words"),
+    [
+        ({"ulysses_size": 0}, ValueError, "ulysses_size must be at least 1; got 0"),
+        ({"ring_size": 2.0}, TypeError, "ring_size must be a whole number"),
+        ({"ring_size": 2}, ValueError, "torchrun --nproc-per-node 2"),
+        ({"backend": "nccl"}, ValueError, "backend='nccl' is unknown"),
+        ({"mesh": (2, 2)}, TypeError, "mesh must be a DeviceMesh"),
+        ({"group": [0, 1]}, TypeError, "group must be a ProcessGroup"),
+        ({"cp_plan": "blocks"}, TypeError, "cp_plan must be a dict"),
+    ],
+)
+def test_bad_settings(settings, kind, words):
+    with pytest.raises(kind, match=re.escape(words)):
+        enable_parallelism(torch.nn.Identity(), **settings)
+
+
+def test_tensor_parallelism_is_refused():
+    with pytest.raises(ValueError, match="tp_size=2 is not supported"):
+        parallel.apply_config(torch.nn.Identity(), ParallelismConfig(tp_size=2))
+
+
+def test_one_process_runs_as_it_is(caplog):
+    model, _ = cases.CASES["flux"]()
+    assert parallel.config_of(enable_parallelism(model)) is None and "one rank" in caplog.text
+
+
+def test_shardable_needs_no_weights():
+    with torch.device("meta"):
+        flux, sana = diffusers.FluxTransformer2DModel(), diffusers.SanaTransformer2DModel(num_layers=1)
+    assert parallel.shardable(flux).startswith("likely (57 blocks, 24 heads)")
+    assert parallel.shardable(sana).startswith("no: it mixes tokens outside attention")
+    assert parallel.shardable(torch.nn.Linear(1, 1)).startswith("no: it has no blocks")
+
+
+def test_the_example_runs_under_torchrun(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    root = Path(__file__).parents[2]
+    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 2".split()
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    script = [root / "examples" / "parallel.py", "--steps", "2", "--check"]
+    done = subprocess.run([sys.executable, *command, *script], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"one process: (\S+)", done.stdout)[1]) < 1e-4 and (tmp_path / "picture.png").exists()

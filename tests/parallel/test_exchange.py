@@ -1,0 +1,97 @@
+"""Attention across ranks against torch's own, and what it sends."""
+
+import random
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention
+
+from cache_dit import parallel
+from cache_dit.parallel import exchange
+from cache_dit.parallel.mesh import Mesh, pick_ulysses_size
+from cache_dit.parallel.shares import Split
+from tests.parallel import cases
+from tests.parallel.launch import LAYOUTS, error, on_ranks
+
+
+def random_attention_error(mesh, seed, dtype=torch.float32, device="cpu"):
+    """Any runs of tokens, any heads, grouped or not, and any kind of mask."""
+    pick, _ = random.Random(seed), torch.manual_seed(seed)
+    rows, keys = (tuple(pick.randint(1, 9) for _ in range(pick.randint(1, 2))) for _ in range(2))
+    kv_heads = pick.choice([1, 2, 3, 4, 30])
+    heads = kv_heads * pick.choice([1, 1, 2, 3])
+    q, (k, v) = torch.randn(2, heads, sum(rows), 8), torch.randn(2, 2, kv_heads, sum(keys), 8)
+    bias = torch.randn(pick.choice([1, 2]), pick.choice([1, heads]), pick.choice([1, sum(rows)]), sum(keys))
+    q, k, v, bias = (x.to(device, dtype) for x in (q, k, v, bias))
+    seen = bias >= bias.amax(-1, keepdim=True).clamp(max=1)  # few keys, so that whole chunks are hidden
+    mask = pick.choice([None, seen, bias, bias.masked_fill(~seen, -torch.inf), ~seen * torch.finfo(dtype).min])
+    mask = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
+    scale = pick.choice([None, 0.5])
+    exact = mask.float() if mask is not None and mask.is_floating_point() else mask
+    expected = scaled_dot_product_attention(q.float(), k.float(), v.float(), exact, scale=scale, enable_gqa=True)
+    q, k, v = (mesh.share.take(x, Split(-2, layout)) for x, layout in ((q, rows), (k, keys), (v, keys)))
+    return error(exchange.attend(mesh, q, k, v, mask, scale, rows, keys), mesh.share.take(expected, Split(-2, rows)))
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_any_tokens_heads_and_mask(size):
+    def work(rank):
+        for ulysses, _ in LAYOUTS[size]:
+            mesh = Mesh(dist.group.WORLD, ulysses)
+            for seed in range(30):
+                assert random_attention_error(mesh, seed) < 1e-5, (ulysses, seed)
+            for seed in range(5):
+                assert random_attention_error(mesh, seed, torch.bfloat16) < 3e-2, (ulysses, seed)
+
+    on_ranks(size, work)
+
+
+def test_ring_overlaps_each_transfer_and_holds_two_chunks():
+    def work(rank):
+        mesh, events, chunks = Mesh(dist.group.WORLD), [], []
+        start, attend = dist.batch_isend_irecv, exchange._with_lse
+
+        def starting(moves):
+            chunks.extend(weakref.ref(move.tensor) for move in moves)
+            events.append("send")
+            return start(moves)
+
+        def attending(*args):
+            events.append(len({id(chunk()) for chunk in chunks if chunk() is not None}))
+            return attend(*args)
+
+        dist.batch_isend_irecv, exchange._with_lse = starting, attending
+        exchange.attend(mesh, *torch.randn(3, 1, 2, 4, 8), None, None, (16,), (16,))
+        return events
+
+    assert on_ranks(4, work) == [["send", 2, "send", 2, "send", 2, 1]] * 4
+
+
+@torch.no_grad()
+def test_ulysses_makes_two_collectives_a_layer_and_never_reads_a_value_in_one():
+    model, inputs = cases.CASES["qwen_padded_batch"]()
+
+    def work(rank):
+        parallel.enable_parallelism(model, 2)(**inputs)
+        model.transformer_blocks[0].register_forward_pre_hook(lambda *_: torch.ones(1).sinc_() is None or None)
+        model(**inputs)
+        with torch.profiler.profile() as profile:
+            model(**inputs)
+        return [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
+
+    for names in on_ranks(2, work):
+        sent = Counter(name for name in names if name.startswith("c10d::"))
+        assert sent == {"c10d::allgather_": 1, "c10d::alltoall_base_": 2 * 3 + 1}
+        assert "aten::item" in names and "aten::item" not in names[names.index("aten::sinc_") :]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "per_node", "heads", "ulysses"),
+    [(range(8), 8, 24, 8), (range(16), 8, 40, 8), (range(4), 8, 30, 4), (range(8), 8, 12, 4), (range(3), 8, 2, 1),
+     (range(0, 16, 4), 8, 24, 2), (range(4), 1, 24, 1), (range(4), 4, 0, 4)],
+)  # fmt: skip
+def test_picked_sizes(ranks, per_node, heads, ulysses):
+    assert pick_ulysses_size(ranks, per_node, heads) == ulysses

@@ -1,0 +1,200 @@
+"""Several ranks give what one process gives, or the model is refused."""
+
+import diffusers
+import pytest
+import torch
+from torch import nn
+
+from cache_dit import blocks, gates, parallel
+from tests.parallel import cases
+from tests.parallel.launch import LAYOUTS, error, on_ranks
+from tests.support import reference, zoo
+
+MATRIX = {"flux_controlnet", "wan", "qwen_padded_batch", "z_image_30_heads", "sd3", "pixart", "cogvideox"}
+REFUSED = {
+    "AnyFlowFARTransformer3DModel": "'flex' attention backend",
+    "Cosmos3OmniTransformer": "causal attention",
+    "LatteTransformer3DModel": "a single token",  # the zoo gives these two one frame
+    "TransformerTemporalModel": "a single token",
+    "MochiTransformer3DModel": "decides what to compute from its inputs' values",
+    "SanaTransformer2DModel": "mixes tokens outside attention",
+}
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def rows_through_linears(model, inputs):
+    """How many token vectors the blocks' self-attention projects to queries in one call."""
+    rows = []
+    layers = [
+        layer
+        for block in blocks.find_blocks(model)
+        for name, layer in block.named_modules()
+        if name.endswith(("to_q", "to_qkv_mlp_proj"))
+    ]
+    hooks = [layer.register_forward_hook(lambda _, args, out: rows.append(out.shape[:-1].numel())) for layer in layers]
+    model(**inputs)  # the trials
+    rows.clear()
+    model(**inputs)
+    for hook in hooks:
+        hook.remove()
+    return sum(rows)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.matrix] * (name in MATRIX)) for name in cases.CASES]
+)
+@torch.no_grad()
+def test_every_layout_matches_one_process(name):  # diffusers 12443
+    model, inputs = cases.CASES[name]()
+    expected, all_rows = model(**inputs), rows_through_linears(model, inputs)
+
+    def work(rank):
+        pairs = [torch.distributed.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+        triple = torch.distributed.new_group([1, 2, 3])
+        runs = [(None, (2, 2)), (pairs[rank // 2], LAYOUTS[2][rank // 2])]
+        runs += [(triple, layout) for layout in LAYOUTS[3] if rank]
+        for group, layout in [*runs, (None, (4, 1))]:
+            parallel.enable_parallelism(model, *layout, group=group)
+            assert error(model(**inputs), expected) < 1e-5, layout
+        assert gates.attached(model, gates.Layer.PARALLEL).mesh.gathers == 1  # only after the last block
+        return rows_through_linears(model, inputs)
+
+    rows = on_ranks(4, work)
+    assert max(rows) < 0.36 * all_rows <= 0.36 * sum(rows)
+
+
+@torch.no_grad()
+def test_each_zoo_class_is_right_or_refused():
+    models = {name: zoo.build(name) for name in zoo.MODELS if hasattr(diffusers, name)}
+    expected = {name: model(**inputs) for name, (model, inputs) in models.items() if name not in REFUSED}
+
+    def work(rank):
+        for index, (name, (model, inputs)) in enumerate(models.items()):
+            if name in REFUSED:
+                with pytest.raises(ValueError, match=f"{name} cannot be sharded: it .*{REFUSED[name]}"):
+                    parallel.enable_parallelism(model)(**inputs)
+            else:
+                parallel.enable_parallelism(model, *LAYOUTS[3][index % 2])
+                assert error(model(**inputs), expected[name]) < 1e-4, name
+
+    on_ranks(3, work)
+
+
+@pytest.mark.parametrize("name", ["flux", "wan", "pixart"])
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_reference_pipelines(name, size):
+    pipe = reference.load(name)
+    expected = reference.generate(pipe, 0, 2)
+
+    def work(rank):
+        for layout in LAYOUTS[size][: 2 if size == 2 else 1]:
+            assert error(reference.generate(parallel.enable_parallelism(pipe, *layout), 0, 2), expected) < 1e-4
+
+    on_ranks(size, work)
+
+
+@torch.no_grad()
+def test_sizes_may_change_between_calls():  # cache-dit 761: from 8 tokens to 7, only one rank's share changes
+    model, stock = cases.CASES["flux"]()
+    calls = [stock | cases.flux(image, text) for image, text in [(8, 4), (7, 4), (7, 3), (8, 4), (2, 1), (1, 1)]]
+    expected = [model(**inputs) for inputs in calls]
+
+    def work(rank):
+        for layout in LAYOUTS[2]:
+            parallel.enable_parallelism(model, *layout)
+            assert error([model(**inputs) for inputs in calls], expected) < 1e-5
+
+    on_ranks(2, work)
+
+
+def smoothed(_, args, out):
+    return out + 1e-6 * out.roll(1, 1)
+
+
+def by_position(_, args, out):
+    return out * torch.linspace(1, 2, out.shape[1])[:, None]
+
+
+def first_token_marked(_, args, out):
+    return torch.cat([-out[:, :1], out[:, 1:]], 1)
+
+
+def by_value(_, args, out):
+    return out if out.abs().max() < 1e3 else out.flip(1)
+
+
+@pytest.mark.parametrize("change", [smoothed, by_position, first_token_marked, by_value])
+@pytest.mark.parametrize("layer", ["blocks.0.ffn", "blocks.2.attn1.to_v"])
+@torch.no_grad()
+def test_a_block_that_looks_across_tokens_is_refused_even_after_good_calls(change, layer):
+    model, inputs = cases.CASES["wan"]()
+
+    def work(rank):
+        parallel.enable_parallelism(model)(**inputs)
+        model.get_submodule(layer).register_forward_hook(change)
+        with pytest.raises(ValueError, match="cannot be sharded"):
+            model(**inputs)
+
+    on_ranks(2, work)
+
+
+class Between(nn.Module):
+    """Does `work` to the stream between two blocks."""
+
+    def __init__(self):
+        super().__init__()
+        block = diffusers.models.attention.BasicTransformerBlock
+        self.blocks = nn.ModuleList(block(8, 2, 4) for _ in range(2))
+
+    def forward(self, x, work):
+        return self.blocks[1](work(self.blocks[0](x)))
+
+
+def write_through_a_view(x):
+    view = x[:, :, :3]
+    x.sum()
+    view.mul_(2)
+    return x
+
+
+def write_under_a_view(x):
+    view = x[:, :]
+    x[:, 2:5] = 0
+    return view
+
+
+def assign(x):
+    x[..., :4] += x[..., 4:]
+    return x
+
+
+@torch.no_grad()
+def test_any_work_between_blocks_is_right():
+    ramp = torch.arange(7.0)[:, None]
+    works = [
+        lambda x: x.flip(1),
+        lambda x: x - x.mean(1, keepdim=True),
+        lambda x: x - x.mean(-1, keepdim=True),
+        lambda x: nn.functional.layer_norm(x, x.shape[1:]),
+        lambda x: x[:, 1:] * ramp[1:],
+        lambda x: x[:, :1] * ramp,
+        lambda x: ramp - x,
+        lambda x: torch.ones(2, 7, 8).add_(x),
+        lambda x: torch.cat([x, torch.ones(2, 1, 8), x * ramp], 1),
+        lambda x: torch.cat([x, x], 1)[:, 7:] + x,
+        lambda x: torch.cat([x, x * 2], 0),
+        lambda x: x.double().type_as(x).clamp(min=-ramp),
+        write_through_a_view,
+        write_under_a_view,
+        assign,
+    ]
+    torch.manual_seed(0)
+    model, x = Between().eval(), torch.randn(2, 7, 8)
+    expected = [model(x, work) for work in works]
+
+    def work(rank):
+        parallel.enable_parallelism(model, ring_size=3)
+        for index, work in enumerate(works):
+            assert error(model(x, work), expected[index]) < 1e-5, index
+
+    on_ranks(3, work)

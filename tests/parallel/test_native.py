@@ -1,0 +1,88 @@
+"""backend="native": diffusers does the work, and we see that it is right and can be undone."""
+
+import diffusers
+import pytest
+import torch
+
+import cache_dit
+from cache_dit import disable_parallelism, enable_parallelism
+from tests.parallel import cases
+from tests.parallel.launch import error, on_ranks
+from tests.support import reference
+from tests.support.cases import load
+
+pytestmark = pytest.mark.matrix
+HAS_NATIVE = hasattr(diffusers, "ContextParallelConfig")
+needs_native = pytest.mark.skipif(not HAS_NATIVE, reason="this diffusers has no context parallelism")
+
+
+def flux():
+    model, inputs = cases.CASES["flux"]()
+    return model, inputs | cases.flux(12, 6) | {"return_dict": True}
+
+
+def z_image():
+    model, inputs = cases.built("ZImageTransformer2DModel", dim=32, n_heads=2)
+    return model, inputs | {"return_dict": False}
+
+
+@needs_native
+@pytest.mark.parametrize("make", [flux, z_image])
+@torch.no_grad()
+def test_it_matches_and_can_be_undone(make):
+    model, inputs = make()
+    expected, tokens = model(**inputs), []
+    cache_dit.blocks.find_blocks(model)[-1].register_forward_hook(lambda *call: tokens.append(call[2][-1].shape[-2]))
+    model(**inputs)
+
+    def work(rank):
+        for _ in range(2):
+            assert error(enable_parallelism(model, backend="native")(**inputs), expected) < 1e-5
+            assert tokens[-1] * 2 == tokens[0]
+            disable_parallelism(model)
+        assert rank or error(model(**inputs), expected) == 0  # alone, so any exchange would fail
+
+    on_ranks(2, work)
+
+
+@needs_native
+def test_with_a_block_cache_and_offload():  # cache-dit 1094, diffusers 12533
+    pipe = load("flux")
+    cache_dit.enable_cache(pipe, cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=1, residual_diff_threshold=0.9))
+    expected = reference.generate(pipe, 0, 3)
+    assert cache_dit.summary(pipe, logging=False)[-1].cached_steps
+
+    def work(rank):
+        pipe.enable_model_cpu_offload(device="cpu")
+        cache_dit.enable_cache(pipe, parallelism_config=cache_dit.ParallelismConfig("native", ulysses_size=2))
+        for _ in range(2):
+            assert error(reference.generate(pipe, 0, 3), expected) < 1e-4
+
+    on_ranks(2, work)
+
+
+@needs_native
+def test_a_wrong_plan_or_none_is_refused():
+    (model, inputs), (sd3, _) = flux(), cases.CASES["sd3"]()
+
+    def work(rank):
+        plan = {"": {name: entry for name, entry in model._cp_plan[""].items() if name not in ("txt_ids", "encoder_hidden_states")}}
+        with pytest.raises(ValueError, match="gives another result"):  # the text would count once for each rank
+            enable_parallelism(model, backend="native", cp_plan=model._cp_plan | plan)(**inputs)
+        with pytest.raises(ValueError, match="has no plan"):
+            enable_parallelism(sd3, backend="native")
+        with pytest.raises(ValueError, match="attention that diffusers cannot share out"):
+            enable_parallelism(sd3, backend="native", cp_plan={"proj_out": model._cp_plan["proj_out"]})
+
+    on_ranks(2, work)
+
+
+@pytest.mark.skipif(HAS_NATIVE, reason="this diffusers has context parallelism")
+def test_an_old_diffusers_is_named():
+    model, _ = flux()
+
+    def work(rank):
+        with pytest.raises(ValueError, match=f"needs diffusers 0.36 or later, not {diffusers.__version__}"):
+            enable_parallelism(model, backend="native")
+
+    on_ranks(2, work)
