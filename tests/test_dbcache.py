@@ -10,8 +10,6 @@ from cache_dit import DBCacheConfig, trees
 from tests.support import reference, zoo
 from tests.support.cases import build, counted, load, replay, transformer_calls
 
-NO_VALID_CUT = {"ConsisIDTransformer3DModel"}
-
 
 def always(**settings):
     """Skips every call after the first."""
@@ -40,7 +38,7 @@ def assert_skips_and_agrees(model, inputs, **settings):
         assert flops < whole
 
 
-@pytest.mark.parametrize("name", sorted({*zoo.MODELS, *zoo.BEYOND} - NO_VALID_CUT))
+@pytest.mark.parametrize("name", sorted({*zoo.MODELS, *zoo.BEYOND}))
 def test_with_unchanged_inputs_a_skipped_call_equals_a_computed_one_and_costs_less(name):
     assert_skips_and_agrees(*build(name))
 
@@ -85,15 +83,6 @@ def test_a_model_with_no_valid_cut_runs_exactly_and_gives_the_reason_once(caplog
     assert all(model(x * t, t).equal(exact[t]) for t in range(4))
     assert caplog.text.count("Homemade has no valid cut") == 1
     assert cache_dit.summary(model)[-1].cached_steps == []
-
-
-@pytest.mark.parametrize("name", sorted(NO_VALID_CUT))
-def test_zoo_classes_without_a_valid_cut_are_never_wrong(name):
-    model, inputs = build(name)
-    exact, _ = measured(model, inputs)
-    cache_dit.enable_cache(model, cache_config=always())
-    for _ in range(3):
-        torch.testing.assert_close(measured(model, inputs)[0], exact, rtol=1e-4, atol=1e-4)
 
 
 def test_a_model_without_blocks_is_refused_with_the_line_to_write():
