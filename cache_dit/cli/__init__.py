@@ -1,6 +1,7 @@
 """The `cache-dit` command. Each subcommand is a module with a `run`, imported only when it is asked for."""
 
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ _NEEDS = {"demo": ("transformers", "accelerate"), "compare": ("transformers", "a
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return the exit status."""
+    # A job scheduler's SIGTERM stops a command as Ctrl-C does, so that finished results are written.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         args = parse(argv)
         require(args.command, *_NEEDS.get(args.command, ()))
@@ -23,4 +26,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("cache-dit: interrupted", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
     return 0

@@ -42,12 +42,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="any other argument of the pipeline's call")  # fmt: skip
     add("--out", metavar="DIR", type=Path, default="cache_dit_report", help="default: %(default)s")
     add("--calibrate", action="store_true", help="also fit a plan for each speed-up, and save it in DIR")
-    add(
-        "--min-psnr",
-        metavar="DB",
-        type=_number(float, 0),
-        help="name the fastest setting that holds it on every prompt",
-    )
+    add("--min-psnr", metavar="DB", type=_number(float, 0), help="name the fastest setting that always holds it")
     add("--lpips", action="store_true", help="also score LPIPS; needs the lpips extra, and downloads AlexNet")
     add("--seed", metavar="N", type=_number(int, 0), default=0, help="the first prompt's seed; default: 0")
     add("--device", help="default: the accelerator if there is one, or else cpu")
@@ -95,5 +90,5 @@ def _setting(text: str) -> tuple[str, Any]:
         return key, value
     try:
         return key, _WORDS[value.lower()] if value.lower() in _WORDS else ast.literal_eval(value)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         return key, value

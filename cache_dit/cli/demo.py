@@ -27,9 +27,7 @@ PICTURE = Path("cache_dit_demo.png")
 
 
 def run(args: argparse.Namespace) -> None:
-    print(
-        f"A tiny FLUX, trained on Fashion-MNIST, draws {len(PROMPTS)} pictures in {STEPS} steps on the CPU.", flush=True
-    )
+    print(f"A tiny FLUX, trained on Fashion-MNIST, draws {len(PROMPTS)} pictures in {STEPS} steps on the CPU.")
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
     pipe = loading.load_pipeline(str(loading.DEMO), torch.device("cpu"), torch.float32)
@@ -50,9 +48,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"\n{'':10}{'time':>8}{'work saved':>13}{'PSNR':>12}")
     print(f"{'uncached':10}{exact.seconds:6.2f} s{0:13.0%}{'inf dB':>12}")
     print(f"{'cached':10}{cached.seconds:6.2f} s{saved:13.0%}{psnr:9.1f} dB")
-    print(
-        f"\ncache_dit.enable_cache(pipe) was {exact.seconds / cached.seconds:.2f}x as fast (best of {ROUNDS} runs each)."
-    )
+    print(f"\ncache_dit.enable_cache(pipe) was {exact.seconds / cached.seconds:.2f}x as fast (best of {ROUNDS} runs).")
 
     rows = {
         f"Uncached\n{exact.calls} of {STEPS} steps computed": exact.pixels,

@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import mode
 from typing import Any
 
-import diffusers
 import torch
 from torch import nn
 
@@ -40,7 +39,8 @@ def run(args: argparse.Namespace) -> None:
     if foreign := _foreign_files():
         print(
             f"Warning: files of vipshop's cache-dit are mixed into this install ({len(foreign)} found, such as"
-            f" {foreign[0]}). Run `pip uninstall cache-dit` until it finds none, delete what is left, and install again."
+            f" {foreign[0]}). Run `pip uninstall cache-dit` until it finds none, delete the cache_dit folder that is"
+            " left, and install again."
         )
 
 
@@ -91,7 +91,7 @@ def _build(source: str) -> dict[str, nn.Module]:
     """The denoisers of a pipeline, or a single model, from their configs alone."""
     config = loading.read_config(source, loading.INDEX, loading.CONFIG)
     configs = {"transformer": config}
-    if not issubclass(loading.class_of(config), diffusers.ModelMixin):
+    if "scheduler" in config:  # a pipeline lists each part as [library, class], or as [null, null] if it has none
         names = [name for name, part in config.items() if pipelines._DENOISER.fullmatch(name) and part and part[-1]]
         configs = {name: loading.read_config(source, f"{name}/{loading.CONFIG}") for name in names}
     if not configs:
@@ -112,7 +112,7 @@ def _describe(model: nn.Module) -> dict[str, str]:
     return rows | {
         "blocks": ", ".join(f"{len(members)} in {path}" for path, members in stacks.items()),
         "sharding": parallel.shardable(model),
-        "cache memory": f"for each {TOKENS:,} tokens (FLUX.1 has that many at 1024 x 1024) and guidance branch, in 16 bits:",
+        "cache memory": f"in 16 bits, for one guidance branch of {TOKENS:,} tokens (FLUX.1 at 1024 x 1024):",
         "  default": f"about {_size(step)}" if step else "a few latents",
         "  DBCacheConfig": f"about {_size(block)}" if block else "two hidden states",
     }

@@ -1,4 +1,4 @@
-"""Find a model by hub name or folder, and load it. Only safetensors weights and diffusers' own classes are read."""
+"""Find a model by hub name or folder, and load it. Only safetensors weights are read."""
 
 import json
 import logging

@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 MOST_BYTES = 200 * 2**20  # in one page; later results keep only their figures
 VIDEO_SIDE = 640
+WEBP_SIDE = 16383  # the format's limit, which a batch side by side can pass
 FULL_SCALE = 0.1  # the difference that shows at full brightness, the same in every picture
 COLOURS = ("#000004", "#d8456c", "#fcfdbf")  # no difference, half scale, full scale
 
@@ -52,8 +53,7 @@ def encode(pixels: torch.Tensor, exact: torch.Tensor | None) -> Pictures:
 
 
 def _webp(image: Image.Image, video: bool, exactly: bool = False) -> str:
-    if video:
-        image.thumbnail((VIDEO_SIDE, VIDEO_SIDE))
+    image.thumbnail((VIDEO_SIDE if video else WEBP_SIDE,) * 2)
     data = io.BytesIO()
     image.save(data, "webp", lossless=exactly or max(image.size) <= 128, quality=90, method=2)
     return data_uri("image/webp", data.getvalue())

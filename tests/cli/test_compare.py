@@ -1,0 +1,192 @@
+"""The figures of a comparison are those that a user gets by running its lines of code."""
+
+import itertools
+import json
+import signal
+import sys
+import types
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+from PIL import Image
+
+import cache_dit
+from cache_dit.cli import compare as command
+from cache_dit.cli import loading, measure
+from tests.cli.conftest import TINY, figures
+from tests.support import reference
+
+
+@pytest.fixture(scope="module")
+def by_hand():
+    """Runs a setting's line of code, and gives the picture and the passes over the blocks."""
+    pipe = diffusers.FluxPipeline.from_pretrained(loading.DEMO)
+
+    def run(setting, prompt, seed):
+        cache_dit.disable_cache(pipe)
+        if setting["code"].startswith("cache_dit."):
+            exec(setting["code"], {"cache_dit": cache_dit, "pipe": pipe})
+        else:
+            assert setting["code"] == f"pipe(..., num_inference_steps={setting['steps']})"
+        call = {"height": 32, "width": 32, "max_sequence_length": 8, "num_inference_steps": setting["steps"]}
+        with reference.work_meter(pipe.transformer) as work:
+            made = pipe(prompt, **call, generator=torch.Generator().manual_seed(seed), output_type="pt")
+        return made.images, round(work[0])
+
+    return run
+
+
+def check(found, by_hand):
+    """Every sample's PSNR and work, against a run by hand."""
+    uncached, *others = found["settings"].values()
+    for i, (prompt, seed) in enumerate(zip(found["prompts"], found["seeds"], strict=True)):
+        exact, _ = by_hand(uncached, prompt, seed)
+        for setting in others:
+            picture, work = by_hand(setting, prompt, seed)
+            assert setting["samples"][i]["psnr"] == pytest.approx(reference.psnr(exact, picture), abs=0.01)
+            assert setting["samples"][i]["calls"] == len(setting["computed_steps"]) == work
+
+
+def on_generation(monkeypatch, number, action):
+    """Do `action` to the result of one generation. The warm-up is number 0."""
+    count = itertools.count()
+
+    def generate(*args, **kwargs):
+        made = measure.generate(*args, **kwargs)
+        if next(count) == number:
+            action(made)
+        return made
+
+    monkeypatch.setattr(command, "generate", generate)
+
+
+def test_each_speedup_stands_beside_fewer_steps_at_the_same_cost(compare, by_hand):
+    done = compare("--steps", 12, "--speedup", 4, 2, 2, "--seed", 5)
+    found = figures(Path("out"))
+    assert (done.status, found["complete"], found["seeds"]) == (0, True, [5, 6])
+    work = {name: setting["work_speedup"] for name, setting in found["settings"].items()}
+    assert list(work.items()) == [("uncached", 1), ("2x cached", 2), ("6 steps", 2), ("4x cached", 4), ("3 steps", 4)]
+    check(found, by_hand)
+    cached = found["settings"]["2x cached"]
+    assert sorted(cached["computed_steps"] + cached["skipped_steps"]) == list(range(12))
+    assert cached["worst_psnr"] == min(sample["psnr"] for sample in cached["samples"])
+    assert 0 < cached["cache_bytes"] < cached["peak_bytes"]
+    assert f"{cached['psnr']:.1f} dB" in next(line for line in done.out.splitlines() if line.startswith("2x cached"))
+    assert "10/10" in done.err  # the progress bar
+
+
+def test_calibration_saves_a_plan_fitted_on_other_seeds(compare, by_hand, monkeypatch):
+    seeds, calibrate = set(), cache_dit.calibrate
+
+    def watched(pipe, *args, **kwargs):
+        with pipe.transformer.register_forward_pre_hook(lambda *_: seeds.add(torch.initial_seed())):
+            return calibrate(pipe, *args, **kwargs)
+
+    monkeypatch.setattr(cache_dit, "calibrate", watched)
+    assert compare("--steps", 8, "--calibrate").status == 0
+    found = figures(Path("out"))
+    assert seeds == set(found["calibration_seeds"])
+    assert seeds and seeds.isdisjoint(found["seeds"])
+    assert "Plan.load('out/plan-2x.json')" in found["settings"]["2x calibrated"]["code"]
+    check(found, by_hand)
+
+
+def test_min_psnr_names_a_setting_and_its_code(compare):
+    done = compare("--min-psnr", 10)
+    found = figures(Path("out"))
+    best = found["settings"][found["fastest"]]
+    assert best["work_speedup"] == 2
+    assert f"is {best['name']} " in done.out
+    assert best["code"] in done.out
+    assert "No faster setting holds 99 dB" in compare("--min-psnr", 99).out
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(("number", "kept"), [(3, [1, 1]), (5, [2, 1, 1])])
+def test_an_interrupted_run_keeps_what_it_finished(compare, monkeypatch, stop, number, kept):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background starts deaf to it
+    on_generation(monkeypatch, number, lambda _: signal.raise_signal(stop))
+    done = compare("--steps", 4, "--min-psnr", 1)
+    signal.signal(signal.SIGINT, before)
+    found = figures(Path("out"))
+    assert (done.status, found["complete"], found["fastest"]) == (130, False, None)
+    assert [len(setting["samples"]) for setting in found["settings"].values()] == kept
+    assert "unfinished" in done.out
+    assert Path("out/index.html").read_text(encoding="utf-8").count('class="tile"') == sum(kept)
+
+
+def test_the_figures_are_on_disk_after_every_run(compare, monkeypatch):
+    seen = []
+    on_generation(monkeypatch, 3, lambda _: seen.extend(figures(Path("out"))["settings"]))
+    compare("--steps", 4)
+    assert seen == ["uncached", "2x cached"]
+
+
+def test_nan_is_never_taken_for_a_good_result(compare, monkeypatch):
+    on_generation(monkeypatch, 1, lambda made: made.pixels.fill_(torch.nan))
+    assert "NaN; try another --dtype" in compare("--steps", 4).err
+    on_generation(monkeypatch, 2, lambda made: made.pixels.fill_(torch.nan))
+    compare("--steps", 4)
+    cached = figures(Path("out"))["settings"]["2x cached"]
+    assert cached["worst_psnr"] < 10
+    assert any("NaN" in note for note in cached["notes"])
+
+
+def test_a_warning_is_given_once_and_kept_in_the_report(compare, caplog):
+    compare("--steps", 2, "--speedup", 5)
+    (note,) = figures(Path("out"))["settings"]["5x cached"]["notes"]
+    assert caplog.messages.count(note) == 1
+    assert note in Path("out/index.html").read_text(encoding="utf-8")
+
+
+def test_listed_sigmas_are_thinned_for_fewer_steps(compare):
+    compare("--steps", 4, "--set", "sigmas=[1, 0.7, 0.4, 0.1]")
+    assert figures(Path("out"))["settings"]["2 steps"]["work_speedup"] == 2
+
+
+def test_img2img_takes_a_file_and_runs_part_of_its_steps(cli, copy_of_demo):
+    index = copy_of_demo / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": "FluxImg2ImgPipeline"}))
+    Image.new("RGB", (32, 32), "red").save("red.png")
+    flags = ("--prompts", "prompts.txt", "--steps", 8, "--speedup", 2, "--set", "image=red.png", "strength=0.5")
+    assert cli("compare", "model", *TINY, *flags).status == 0
+    found = figures(Path("cache_dit_report"))
+    assert found["arguments"]["image"] == "red.png"
+    assert [len(setting["computed_steps"]) for setting in found["settings"].values()] == [4, 2, 2]
+
+
+def test_a_pipeline_without_prompts(cli):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    unet = diffusers.UNet2DModel(sample_size=8, norm_num_groups=2, **blocks)
+    diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler()).save_pretrained("model")
+    assert "takes no prompt" in cli("compare", "model", "--prompts", "prompts.txt").refusal
+    assert cli("compare", "model", "--steps", 4, "--speedup", 2, "--set", "batch_size=2").status == 0
+    assert [setting["work_speedup"] for setting in figures(Path("cache_dit_report"))["settings"].values()] == [1, 2, 2]
+
+
+def test_lpips_joins_the_figures(compare, monkeypatch):
+    """The real network is a download, so its stand-in scores the root of the squared error."""
+
+    class Network(torch.nn.Module):
+        def forward(self, a, b, normalize):
+            assert normalize and a.shape == (1, 3, 32, 32)
+            return (a - b).square().mean().sqrt()
+
+    monkeypatch.setattr(command, "require", lambda *_: None)
+    monkeypatch.setitem(sys.modules, "lpips", types.SimpleNamespace(LPIPS=lambda **_: Network()))
+    assert "LPIPS" in compare("--steps", 4, "--lpips").out
+    sample = figures(Path("out"))["settings"]["2 steps"]["samples"][0]
+    assert sample["lpips"] == pytest.approx(10 ** (-sample["psnr"] / 20))
+    assert "<th>LPIPS</th>" in Path("out/index.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("flags", [(), ("--cpu-offload",)])
+def test_on_a_gpu(compare, flags):
+    assert compare("--device", "cuda", "--steps", 12, *flags).status == 0
+    found = figures(Path("out"))
+    assert found["dtype"] in ("bfloat16", "float16")
+    assert found["settings"]["2x cached"]["psnr"] > 25
+    assert found["settings"]["uncached"]["peak_bytes"] > 2 * 10**6  # the transformer's weights
