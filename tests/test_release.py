@@ -63,9 +63,7 @@ def test_the_sdist_holds_the_manual_and_no_leftovers(dist):
     with tarfile.open(dist[0]) as sdist:
         names = {name.partition("/")[2] for name in sdist.getnames()}
     assert {"LICENSE", "README.md", "docs/compare.md", "tests/conftest.py"} <= names
-    assert [
-        name for name in names if re.search(r"(^|/)(\.nox|\.venv|\.hypothesis|\.\w+_cache|__pycache__)/", name)
-    ] == []
+    assert not [name for name in names if re.search(r"(\.nox|\.venv|\.hypothesis|\.\w+_cache|__pycache__)/", name)]
 
 
 def test_the_installed_demo_runs_offline(dist, tmp_path):

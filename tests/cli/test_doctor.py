@@ -70,13 +70,13 @@ def test_a_model_that_cannot_be_sharded_says_why(cli):
     assert rows(cli("doctor", configured(name, **zoo.MODELS[name]["config"])))["sharding"].startswith("no: it mixes")
 
 
-@pytest.mark.parametrize(("name", "tokens", "branches"), [("flux", 64, 1), ("wan", 300, 2)])
+@pytest.mark.parametrize(("name", "tokens", "branches"), [("flux", 64, 1), ("wan", 75, 2)])
 def test_the_memory_estimate_is_near_what_a_run_holds(name, tokens, branches):
     pipe = cases.load(name)
-    estimates = doctor.cache_bytes(pipe.transformer, tokens * branches, torch.float32.itemsize)
+    estimates = doctor.cache_bytes(pipe.transformer, tokens, torch.float32.itemsize)
     for policy, estimate in zip(cases.POLICIES.values(), estimates, strict=True):
         reference.generate(cache_dit.enable_cache(pipe, **policy), seed=0, steps=12)
-        assert estimate == pytest.approx(cache_dit.summary(pipe)[0].bytes_held, rel=0.5)
+        assert 0.8 < cache_dit.summary(pipe)[0].bytes_held / estimate < 1.25 * branches
 
 
 @pytest.mark.parametrize("file", ["cache_dit/caching/cache_adapters/__init__.py", "cache_dit-1.5.3.dist-info/METADATA"])

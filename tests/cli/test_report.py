@@ -25,7 +25,7 @@ def video(tmp_path_factory):
     """The folder of a comparison of five frames."""
     out = tmp_path_factory.mktemp("video")
     (out / "prompts.txt").write_text(MARKUP, encoding="utf-8")
-    flags = ["--steps", 4, "--speedup", 2, "--height", 32, "--width", 48, "--prompts", out / "prompts.txt"]
+    flags = ["--steps", 4, "--speedup", 2, "--height", 32, "--width", 64, "--prompts", out / "prompts.txt"]
     settings = ["num_frames=5", "max_sequence_length=8", f"negative_prompt={MARKUP}"]
     assert main(list(map(str, ["compare", save_wan(out / "wan"), *flags, "--out", out, "--set", *settings]))) == 0
     return out
@@ -54,7 +54,7 @@ def test_prompts_and_arguments_stay_text(video):
 
 def test_it_holds_every_frame_strip_and_line_of_code(video):
     frames = re.findall(r'src="(data:image/webp[^"]*)"', page(video))
-    assert [decoded(frame).size for frame in frames] == [(48, 32)] * 5 * (3 + 2)  # 3 results, 2 differences
+    assert [decoded(frame).size for frame in frames] == [(64, 32)] * 5 * (3 + 2)  # 3 results, 2 differences
     strips = re.findall(r'class="strip".*?</span>', page(video), re.S)
     for setting, strip in zip(figures(video)["settings"].values(), strips, strict=True):
         assert [i for i, cell in enumerate(strip.split("<i")[1:]) if '"on"' in cell] == setting["computed_steps"]
