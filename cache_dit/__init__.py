@@ -1,17 +1,23 @@
 """Caching and context parallelism for diffusers' image and video transformers: `cache_dit.enable_cache(pipe)`."""
 
-from cache_dit import compat
+import sys
+
+from cache_dit import compat, lazy
 from cache_dit.api import disable_cache, enable_cache, reset, summary
 from cache_dit.caching.calibrate import calibrate
 from cache_dit.caching.config import BasicCacheConfig, CacheType, DBCacheConfig
 from cache_dit.caching.layers import LayerCacheConfig
 from cache_dit.caching.plan import Plan
+from cache_dit.logger import init_logger
 from cache_dit.parallel import ParallelismBackend, ParallelismConfig, disable_parallelism, enable_parallelism
 from cache_dit.paths import find_submodules
 from cache_dit.registry import register
 from cache_dit.summary import CacheStats
 
 __version__ = "2.0.0"
+version_tuple = tuple(map(int, __version__.split(".")[:3]))
+
+NONE, DBCache, DBPrune = CacheType
 
 __all__ = [
     "BasicCacheConfig",
@@ -32,5 +38,14 @@ __all__ = [
     "reset",
     "summary",
 ]
+__all__ += ["NONE", "DBCache", "DBPrune", "init_logger", *lazy.NAMES]  # the rest of cache-dit 1.5.3's names
+__getattr__ = lazy.find
 
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if lazy.OldPaths not in sys.meta_path:
+    sys.meta_path.append(lazy.OldPaths)
 compat._maybe_patch_find_submodule()

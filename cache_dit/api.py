@@ -1,11 +1,12 @@
 """Switch a cache on and off, and ask what it did."""
 
+import copy
 import dataclasses
 import inspect
 from typing import Any
 
-from cache_dit import checks, parallel, pipelines, session
-from cache_dit.caching.config import BasicCacheConfig, settled
+from cache_dit import checks, lazy, parallel, pipelines, session
+from cache_dit.caching.config import BasicCacheConfig, CacheType, DBCacheConfig, settled
 from cache_dit.caching.dbcache import BlockCache
 from cache_dit.caching.layers import LayerCache, LayerCacheConfig
 from cache_dit.caching.plan import Plan
@@ -43,34 +44,74 @@ def enable_cache(
     target = pipe_or_adapter
     if target is None:
         raise ValueError("enable_cache needs a pipeline or a transformer; got None")
-    checks.known("keyword", kwargs, list(inspect.signature(enable_cache).parameters)[:-1])
     checks.one_of("offload", offload, (True, False))
     checks.one_of("enable_separate_cfg", enable_separate_cfg, (True, False, None))
     if num_inference_steps is not None:
         checks.number("num_inference_steps", num_inference_steps, 1, whole=True)
+    if speedup is not None:
+        checks.number("speedup", speedup, 1)
+    if quantize_config is not None:
+        lazy.load("legacy.unsupported").refuse("quantize_config")
+    if kwargs:
+        cache_config, calibrator_config = lazy.load("legacy.translate").with_keywords(
+            cache_config, calibrator_config, kwargs, list(inspect.signature(enable_cache).parameters)[:-1]
+        )
+
+    # With no `cache_config`, whatever only cache-dit's block cache has a use for asks for that.
+    owners = targets(target)
+    tuned = calibrator_config is not None or params_modifiers or getattr(target, "params_modifiers", None)
+    placed = parallelism_config is not None or attention_backend is not None
+    if cache_config is None and speedup is None:
+        flag_alone = enable_separate_cfg is not None and num_inference_steps is None
+        if tuned or flag_alone or (owners != [target] and not placed):
+            cache_config = DBCacheConfig()
+    if speedup is not None and cache_config is not None:
+        raise ValueError(f"give speedup={speedup!r} or a {type(cache_config).__name__}'s settings, not both")
     if isinstance(cache_config, BasicCacheConfig):
         cache_config = settled(cache_config).update(
             num_inference_steps=num_inference_steps, enable_separate_cfg=enable_separate_cfg
         )
         num_inference_steps, enable_separate_cfg = cache_config.num_inference_steps, cache_config.enable_separate_cfg
+    elif tuned:
+        raise ValueError("calibrator_config and params_modifiers go with a DBCacheConfig or a DBPruneConfig only")
 
     # Everything that can be refused comes first, so that a failure leaves the target as it was.
-    cache = None
-    if cache_config is not None or speedup is not None or parallelism_config is None:
+    sessions: list[tuple[Any, session.Session | None]] = []
+    adapter = None
+    kind = cache_config.cache_type if isinstance(cache_config, BasicCacheConfig) else None
+    if kind is CacheType.NONE:
+        sessions = [(owner, None) for owner in owners]
+    elif kind and (kind is CacheType.DBPrune or tuned or lazy.has_adapter(target)):
+        translate = lazy.load("legacy.translate")
+        sessions, adapter = translate.prepare(target, cache_config, calibrator_config, params_modifiers, offload)
+    elif not placed or any(value is not None for value in (cache_config, speedup, num_inference_steps)):
+        policy = _policy(cache_config, speedup, offload)
         calls_per_step = None if enable_separate_cfg is None else 1 + enable_separate_cfg
-        cache = session.prepare(target, _policy(cache_config, speedup, offload), num_inference_steps, calls_per_step)
-    if parallelism_config is not None:
-        parallel.apply_config(target, parallelism_config)
-    if cache:
-        session.install(target, cache)
-    return target
+        sessions = [(owner, session.prepare(owner, policy, num_inference_steps, calls_per_step)) for owner in owners]
+    _place(target, parallelism_config, attention_backend)
+    for owner, cache in sessions:
+        session.install(owner, cache)
+    return target._adopt(adapter) if adapter and hasattr(target, "_adopt") else target
+
+
+def targets(thing: Any) -> list[Any]:
+    """The pipeline or the bare models that an adapter stands for. Anything else stands for itself."""
+    return thing._cache_targets() if hasattr(type(thing), "_cache_targets") else [thing]
+
+
+def _place(target: Any, config: parallel.ParallelismConfig | None, attention_backend: str | None) -> None:
+    if config is None:
+        if attention_backend is not None:
+            lazy.find("set_attn_backend")(target, attention_backend)
+        return
+    if isinstance(config, parallel.ParallelismConfig) and config.attention_backend is None:
+        config = copy.copy(config)
+        config.attention_backend = attention_backend
+    for owner in targets(target):
+        parallel.apply_config(owner, config)
 
 
 def _policy(config: Any, speedup: float | None, offload: bool) -> Policy:
-    if speedup is not None:
-        checks.number("speedup", speedup, 1)
-        if config is not None:
-            raise ValueError(f"give speedup={speedup!r} or cache_config={type(config).__name__}, not both")
     if config is None or isinstance(config, Plan):
         return StepCache(Dial(speedup) if config is None else config)  # it stores a few latents: nothing to offload
     if isinstance(config, BasicCacheConfig):
@@ -83,22 +124,25 @@ def _policy(config: Any, speedup: float | None, offload: bool) -> Policy:
 
 def disable_cache(pipe_or_adapter: Any) -> None:
     """Restore the uncached behaviour, bit for bit. Harmless if no cache is on; context parallelism stays."""
-    for target in (pipe_or_adapter, *pipelines.denoisers(pipe_or_adapter).values()):
-        session.install(target, None)
+    for owner in targets(pipe_or_adapter):
+        for target in (owner, *pipelines.denoisers(owner).values()):
+            session.install(target, None)
 
 
 def reset(pipe_or_model: Any) -> None:
     """Clear everything stored, in every thread: a bare transformer's next call is step 0. The settings stay."""
-    session.reset(pipe_or_model)
+    for owner in targets(pipe_or_model):
+        session.reset(owner)
 
 
 def summary(adapter_or_others: Any, details: bool = False, logging: bool = True, **kwargs: Any) -> list[CacheStats]:
-    """What the latest run computed and skipped. The list prints as a report, which `logging` also logs at info level."""
-    entries = [] if adapter_or_others is None else session.latest(adapter_or_others)
-    if entries:
-        models = pipelines.denoisers(adapter_or_others).values()
-        config = parallel.config_of(next(iter(models)))
-        entries = [dataclasses.replace(stats, parallelism_config=config) for stats in entries]
+    """What the latest run computed and skipped. The list prints as a report, which `logging` logs at info level."""
+    entries = []
+    for owner in filter(lambda owner: owner is not None, targets(adapter_or_others)):
+        model = next(iter(pipelines.denoisers(owner).values()))
+        config = parallel.config_of(model) or getattr(model, "_parallelism_config", None)  # a server's own label
+        wanted = (stats for stats in session.latest(owner) if owner is adapter_or_others or not stats.stack)
+        entries += [dataclasses.replace(stats, parallelism_config=config) for stats in wanted]
     report = Summary(entries or [CacheStats()])
     if logging:
         logger.info("%s", report)

@@ -1,6 +1,8 @@
 """The block cache's settings, with the fields and defaults of cache-dit 1.5.3."""
 
 import copy
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Any, TypeVar
@@ -19,6 +21,17 @@ class CacheType(Enum):
 
     def __str__(self) -> str:
         return self.value
+
+    @classmethod
+    def _missing_(cls, value: object) -> "CacheType":
+        name = str(value).strip().upper().replace("_", "")
+        if name in ("DB", "DBCACHE", "DUALBLOCKCACHE"):
+            return cls.DBCache
+        if name in ("DBP", "DBPRUNE", "DYNAMICBLOCKPRUNE"):
+            return cls.DBPrune
+        if name == "NONE":
+            return cls.NONE
+        raise ValueError(f"cache_type must be DBCache, DBPrune or NONE; got {value!r}")
 
 
 @dataclass
@@ -64,6 +77,25 @@ class BasicCacheConfig(Settings):
     force_refresh_step_hint: int | None = None
     force_refresh_step_policy: str = "once"
 
+    def strify(self) -> str:
+        """A label for file names, such as `DBCache_F8B0_W8I1M0MC0_R0.08`."""
+        most, in_a_row = (max(limit or 0, 0) for limit in (self.max_cached_steps, self.max_continuous_cached_steps))
+        parts = [
+            f"{self.cache_type}_F{self.Fn_compute_blocks}B{self.Bn_compute_blocks}",
+            f"W{self.max_warmup_steps}I{self.warmup_interval}M{most}MC{in_a_row}_R{self.residual_diff_threshold}",
+        ]
+        if self.cache_type is CacheType.DBPrune:
+            return "_".join(parts)
+        if self.steps_computation_mask is not None:
+            parts.append(f"SCM{''.join(map(str, self.steps_computation_mask))}_{self.steps_computation_policy}")
+        if self.num_inference_steps is not None:
+            parts.append(f"N{self.num_inference_steps}")
+        if self.force_refresh_step_hint is not None:
+            parts.append(f"FR{self.force_refresh_step_hint}_{self.force_refresh_step_policy}")
+        if self.enable_separate_cfg is not None:
+            parts.append(f"CFG{self.enable_separate_cfg:d}")
+        return "_".join(parts)
+
 
 @dataclass
 class DBCacheConfig(BasicCacheConfig):
@@ -82,10 +114,16 @@ _LEAST = {
 }
 
 
-def settled(config: BasicCacheConfig) -> BasicCacheConfig:
-    """A checked copy with defaults where nothing was said. Fields can be assigned at any time, so enabling checks."""
+def completed(config: _Self) -> _Self:
+    """A copy with defaults where nothing was said. A misspelt attribute is refused."""
     checks.known("setting", [name for name in vars(config) if not name.startswith("_")], config.as_dict())
-    config = type(config)().update(**copy.deepcopy(config.as_dict()))
+    return type(config)().update(**copy.deepcopy(config.as_dict()))
+
+
+def settled(config: BasicCacheConfig) -> BasicCacheConfig:
+    """A completed and checked copy. Fields can be assigned at any time, so enabling checks."""
+    config = completed(config)
+    config.cache_type = CacheType(config.cache_type)
     if isinstance(config.residual_diff_threshold, torch.Tensor):
         config.residual_diff_threshold = config.residual_diff_threshold.item()
     for name, value in config.as_dict().items():
@@ -93,12 +131,16 @@ def settled(config: BasicCacheConfig) -> BasicCacheConfig:
             checks.number(name, value, _LEAST.get(name, 0), whole=name in _LEAST)
     for name in ("enable_separate_cfg", "cfg_compute_first", "cfg_diff_compute_separate"):
         checks.one_of(name, getattr(config, name), (True, False, None))
+    if (policy := config.steps_computation_policy) in ("none", "slow", "medium", "fast", "ultra"):  # SGLang does this
+        warnings.warn(f"steps_computation_policy={policy!r} names a mask, not a policy; using 'dynamic'", stacklevel=2)
+        config.steps_computation_policy = "dynamic"
     checks.one_of("steps_computation_policy", config.steps_computation_policy, ("dynamic", "static"))
     checks.one_of("force_refresh_step_policy", config.force_refresh_step_policy, ("once", "repeat"))
     if config.steps_computation_mask is not None:
-        config.steps_computation_mask = list(config.steps_computation_mask)
-        for entry in config.steps_computation_mask:
-            checks.one_of("each entry of steps_computation_mask", entry, (0, 1))
+        mask = config.steps_computation_mask
+        if not isinstance(mask, Iterable) or any(entry not in (0, 1) for entry in mask):
+            raise ValueError(f"steps_computation_mask must be a list of 0 and 1, as steps_mask() makes; got {mask!r}")
+        config.steps_computation_mask = [int(entry) for entry in mask]
     if config.cfg_compute_first and config.cfg_diff_compute_separate:
         raise ValueError("cfg_compute_first=True needs cfg_diff_compute_separate=False")
     return config

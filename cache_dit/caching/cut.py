@@ -1,22 +1,24 @@
 """What a stretch of blocks does to the streams that pass through it, learnt by watching it run."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from cache_dit import trees
 from cache_dit.caching.shelf import Forecaster, Reuse, Shelf, outline, shapes
 
-# Given a shelf, and whether the stream is the image's: its forecaster, and whether that follows the residual.
-Follower = Callable[[Shelf, bool], tuple[Forecaster, bool]]
+# For each of a block's outputs, the position of the argument that it continues, if any. Empty where nobody has said.
+Wiring = tuple[int | None, ...]
 
 _TEXT = re.compile(r"(^|_)(txt|text|encoder|context|und|cap|caption|cond|prompt)(_|$)")
 
 
-def reuse(shelf: Shelf, is_image: bool) -> tuple[Forecaster, bool]:
-    return Reuse(shelf), True
+class Calibrator(Protocol):
+    """Offers something better than a stream's last residual."""
+
+    def follow(self, shelf: Shelf, is_image: bool) -> tuple[Forecaster, bool] | None:
+        """The stream's forecaster, and whether that follows the residual rather than the value."""
 
 
 def streams(arguments: dict[Any, Any]) -> dict[Any, torch.Tensor]:
@@ -26,10 +28,16 @@ def streams(arguments: dict[Any, Any]) -> dict[Any, torch.Tensor]:
     return {name: floats[name].detach() for name in names if floats[name].ndim == floats[names[0]].ndim}
 
 
-def sources(inputs: dict[Any, torch.Tensor], output: Any) -> dict[trees.Path, Any]:
+def sources(inputs: dict[Any, torch.Tensor], output: Any, wiring: Wiring = ()) -> dict[trees.Path, Any]:
     """Which input each of a block's outputs continues: the one of its shape, or the nearest if there are several."""
     outputs = trees.tensors(output)
     pairs = [(path, name) for path, y in outputs.items() for name, x in inputs.items() if x.shape == y.shape]
+    if len(wiring) == len(outputs):
+        declared = [
+            (path, name) for path, at in zip(outputs, wiring, strict=True) for i, name in enumerate(inputs) if i == at
+        ]
+        if declared and all(pair in pairs for pair in declared):
+            return dict(declared)
     if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
         pairs.sort(key=lambda pair: _gap(outputs[pair[0]], inputs[pair[1]]))
     found: dict[trees.Path, Any] = {}
@@ -50,8 +58,8 @@ def _gap(y: torch.Tensor, x: torch.Tensor) -> float:
 class Cut:
     """Stands in for a stretch of blocks: gives its last block's output from its first block's inputs."""
 
-    def __init__(self, follower: Follower, offload: bool) -> None:
-        self._follower, self._offload = follower, offload
+    def __init__(self, calibrator: Calibrator | None, wiring: Wiring, offload: bool) -> None:
+        self._calibrator, self._wiring, self._offload = calibrator, wiring, offload
         self._outline: Any = None
         self._bases: dict[trees.Path, Any] = {}  # for each output, the stream that its residual is added to
         self._forecasters: dict[trees.Path, Forecaster] = {}
@@ -76,13 +84,16 @@ class Cut:
 
     def _learn(self, entering: dict[Any, torch.Tensor], last: dict[Any, torch.Tensor], output: Any) -> None:
         self._outline, self._bases, self._forecasters, self.shelves = outline(output), {}, {}, []
-        continued = sources(last, output)
+        continued = sources(last, output, self._wiring)
         image = next(iter(last), None)
         for path, tensor in trees.tensors(output).items():
             name = continued.get(path, path)  # a stream that no block takes goes by its place in the output
-            self.shelves.append(Shelf(self._offload))
+            self.shelves.append(shelf := Shelf(self._offload))
             is_image = name == image or len(trees.tensors(output)) == 1
-            self._forecasters[path], residual = self._follower(self.shelves[-1], is_image)
+            offer = (
+                self._calibrator.follow(shelf, is_image) if self._calibrator and tensor.is_floating_point() else None
+            )
+            self._forecasters[path], residual = offer or (Reuse(shelf), True)
             # Across a join the shapes differ, and the value itself is followed.
             if residual and name in entering and entering[name].shape == tensor.shape and tensor.is_floating_point():
                 self._bases[path] = name

@@ -17,40 +17,57 @@ class Tally:
 
     step: int = -1
     skipped: list[int] = field(default_factory=list)
-    streak: int = 0  # skips in a row, up to the step before this one
-    distances: dict[int, float] = field(default_factory=dict)
+    distances: dict[int, Any] = field(default_factory=dict)
     drift: float = 0.0  # the sum of the positive distances
+
+    @property
+    def streak(self) -> int:
+        """Skips in a row, up to the step before this one."""
+        return next(n for n in itertools.count() if self.step - 1 - n not in self.skipped)
+
+    def note(self, distance: float) -> None:
+        if self.step not in self.distances:
+            self.distances[self.step] = distance
+            self.drift += distance if distance > 0 else 0.0
+
+    def figures(self, skips: int) -> dict[str, Any]:
+        """Fields of `CacheStats`. `skips` also counts those before a forced refresh."""
+        distances = {str(step): distance for step, distance in self.distances.items()}
+        return {"cached_steps": list(self.skipped), "residual_diffs": distances, "accumulated_cached_steps": skips}
 
 
 @dataclass
-class _Question:
+class Question:
     config: BasicCacheConfig
     tally: Tally
     reference: torch.Tensor | None
-    borrowed: float | None  # the main branch's distance, where this one is to use it
+    borrowed: float | None = None  # the main branch's distance, where this one is to use it
 
 
-_asked: ContextVar[_Question] = ContextVar("cache_dit_question")
+_asked: ContextVar[Question] = ContextVar("cache_dit_question")
+_REPLACEABLE = ("can_cache", "similarity", "add_residual_diff")
 
 
 class CachedContextManager:
     """Takes the decisions, and holds no state. Servers replace `can_cache` and `similarity` to keep ranks in step."""
 
+    def __init__(self, name: str | None = None, persistent_context: bool = False) -> None:
+        """The arguments are cache-dit's. A subclass may be defined with any methods, but not used with unheard ones."""
+        subclasses = [cls for cls in type(self).__mro__ if CachedContextManager in cls.__mro__[1:]]
+        methods = {name for cls in subclasses for name, value in vars(cls).items() if callable(value)}
+        if unheard := sorted(name for name in methods if name[0] != "_" and name not in _REPLACEABLE):
+            raise TypeError(
+                f"{type(self).__name__} defines {', '.join(unheard)}, which would never be called;"
+                f" only {', '.join(_REPLACEABLE)} can be replaced"
+            )
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()  # without the process groups that servers hang on it
 
-    def decide(
-        self,
-        config: BasicCacheConfig,
-        tally: Tally,
-        probe: torch.Tensor,
-        reference: torch.Tensor | None,
-        parallelized: bool,
-        borrowed: float | None = None,
-    ) -> bool:
-        token = _asked.set(_Question(config, tally, reference, borrowed))
+    def decide(self, question: Question, probe: torch.Tensor, parallelized: bool, threshold: float | None) -> bool:
+        token = _asked.set(question)
         try:
-            return bool(self.can_cache(probe, parallelized=parallelized, prefix="Fn"))
+            return bool(self.can_cache(probe, parallelized=parallelized, threshold=threshold, prefix="Fn"))
         finally:
             _asked.reset(token)
 
@@ -94,16 +111,14 @@ class CachedContextManager:
         if threshold >= 1:
             self.add_residual_diff(-1.0)
             return True
-        borrowed = _asked.get().borrowed
-        distance = _distance(t1, t2, parallelized) if borrowed is None else borrowed
+        asked = _asked.get(None)
+        distance = _distance(t1, t2, parallelized) if asked is None or asked.borrowed is None else asked.borrowed
         self.add_residual_diff(distance)
         return distance < threshold
 
     def add_residual_diff(self, diff: float | torch.Tensor) -> None:
-        tally = _asked.get().tally
-        if tally.step not in tally.distances:
-            tally.distances[tally.step] = float(diff)
-            tally.drift += float(diff) if diff > 0 else 0.0
+        if asked := _asked.get(None):
+            asked.tally.note(float(diff))
 
     def get_important_condition_threshold(self) -> float:
         return 0.0

@@ -1,0 +1,122 @@
+"""TaylorSeer, FoCa and DMD: each follows one tensor over the steps, and keeps what it needs on a shelf."""
+
+import math
+
+import torch
+
+from cache_dit.caching.forecast import weighted_sum
+from cache_dit.caching.shelf import Shelf
+
+
+class _Shelved:
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        self.steps: list[int] = []  # the computed ones
+
+    @property
+    def nbytes(self) -> int:
+        return self.shelf.nbytes
+
+    def combine(self, weights: dict[object, float]) -> torch.Tensor:
+        tensors = [self.shelf[key] for key in weights]
+        return weighted_sum(weights.values(), tensors).to(tensors[0].dtype)
+
+    def slopes_are_due(self) -> bool:
+        """The first steps change too fast for a slope between them to hold."""
+        return self.steps[-1] - self.steps[0] >= 3
+
+
+class TaylorSeer(_Shelved):
+    """A Taylor series whose derivatives are finite differences. The shelf holds them by order."""
+
+    def __init__(self, shelf: Shelf, n_derivatives: int = 1) -> None:
+        super().__init__(shelf)
+        self.order = n_derivatives
+
+    def record(self, step: int, tensor: torch.Tensor) -> None:
+        self.steps.append(step)
+        terms = [tensor.clone()]
+        for order in range(min(self.order, len(self.shelf)) if self.slopes_are_due() else 0):
+            terms.append((terms[order] - self.shelf[order]) / (step - self.steps[-2]))
+        self.shelf.update(enumerate(terms))
+
+    def forecast(self, step: int) -> torch.Tensor:
+        ahead = step - self.steps[-1]
+        return self.combine({order: ahead**order / math.factorial(order) for order in self.shelf})
+
+
+class FoCa(_Shelved):
+    """Goes on along the mean of two changes: between the last two computed values, and the last two of any kind."""
+
+    def record(self, step: int, tensor: torch.Tensor) -> None:
+        self.steps.append(step)
+        tensor = tensor.clone()
+        self._push("computed", tensor)
+        self._push("any", tensor)
+
+    def forecast(self, step: int) -> torch.Tensor:
+        weights: dict[object, float] = {"computed": 1.0}
+        if len(self.steps) > 1:
+            ahead = step - self.steps[-1]
+            k = ahead / 2 if ahead <= 3 else 4.5 / ahead
+            weights = {"computed": 1 + k, "computed before": -k, "any": k, "any before": -k}
+        value = self.combine(weights)
+        self._push("any", value.clone())
+        return value
+
+    def _push(self, kind: str, tensor: torch.Tensor) -> None:
+        if kind in self.shelf:
+            self.shelf[f"{kind} before"] = self.shelf[kind]
+        self.shelf[kind] = tensor
+
+
+class DMD(_Shelved):
+    """Dynamic mode decomposition of the latest evenly spaced values; with fewer than four, a straight line."""
+
+    def __init__(
+        self, shelf: Shelf, history: int = 6, rank: int = 0, ridge: float = 1e-8, svd_precision: str = "medium"
+    ) -> None:
+        super().__init__(shelf)  # every precision gets the exact decomposition
+        self.history, self.rank, self.ridge = history, rank, ridge
+
+    def record(self, step: int, tensor: torch.Tensor) -> None:
+        self.steps.append(step)
+        self.shelf[step] = tensor.clone()
+        for old in list(self.shelf)[: -self.history]:
+            del self.shelf[old]
+
+    def forecast(self, step: int) -> torch.Tensor:
+        last = self.steps[-1]
+        if not self.slopes_are_due():
+            return self.combine({last: 1.0})
+        gap = last - self.steps[-2]
+        ahead = (step - last) / gap
+        even = [last]
+        for earlier in list(self.shelf)[-2::-1]:
+            if even[0] - earlier != gap:
+                break
+            even.insert(0, earlier)
+        if len(even) < 4:
+            return self.combine({last: 1 + ahead, last - gap: -ahead})
+        values = torch.stack([self.shelf[known] for known in even], dim=-1)
+        items = values.flatten(1, -2) if values.ndim > 2 else values[None]  # [batch, elements, time]
+        forecasts = [self._extend(item.double(), ahead) for item in items]
+        return torch.stack(forecasts).view(values.shape[:-1]).to(values.dtype)
+
+    def _extend(self, values: torch.Tensor, ahead: float) -> torch.Tensor:
+        """Fit the linear map from each column to the next, and apply it `ahead` times to the last."""
+        newest = values[:, -1]
+        try:
+            u, s, vh = torch.linalg.svd(values[:, :-1], full_matrices=False)
+            rank = self.rank or max(1, int((s > 1e-4 * s[0]).sum()))
+            lifted = values[:, 1:] @ vh[:rank].T / (s[:rank] + self.ridge)
+            reduced = u[:, :rank].T @ lifted
+            if not reduced.isfinite().all():
+                return newest
+            eigenvalues, vectors = torch.linalg.eig(reduced)
+            modes = lifted.to(vectors.dtype) @ vectors
+            amplitudes = torch.linalg.pinv(modes) @ newest.to(vectors.dtype)
+        except torch.linalg.LinAlgError:
+            return newest
+        value = (modes @ (eigenvalues**ahead * amplitudes)).real
+        return value if value.isfinite().all() else newest

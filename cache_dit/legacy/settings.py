@@ -1,0 +1,188 @@
+"""Settings from YAML or JSON files, dicts and keywords."""
+
+import contextlib
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from cache_dit import checks
+from cache_dit.caching.config import BasicCacheConfig, CacheType, DBCacheConfig, settled
+from cache_dit.legacy import calibrators, unsupported
+from cache_dit.legacy.calibrators import CalibratorConfig
+from cache_dit.legacy.masks import steps_mask
+from cache_dit.legacy.prune import DBPruneConfig
+from cache_dit.logger import init_logger
+from cache_dit.parallel import ParallelismConfig
+
+logger = init_logger(__name__)
+
+Source = str | os.PathLike[str] | dict[str, Any]
+
+MOST_BYTES = 1_000_000
+CACHE_KEYS = tuple(DBPruneConfig().as_dict())
+_SECTIONS = ("cache_config", "parallelism_config", "attention_backend", "quantize_config")
+_CALIBRATORS = {
+    "taylorseer": calibrators.TaylorSeerCalibratorConfig,
+    "foca": calibrators.FoCaCalibratorConfig,
+    "dmd": calibrators.DMDCalibratorConfig,
+}
+CALIBRATOR_KEYS = (
+    *(f"{switch}_{kind}" for kind in _CALIBRATORS for switch in ("enable", "enable_encoder")),
+    *(f.name for kind, cls in _CALIBRATORS.items() for f in fields(cls) if f.name.startswith(kind)),
+    "taylorseer_cache_type",
+    "calibrator_cache_type",
+)
+
+
+def load_configs(path_or_dict: Source, return_dict: bool = True, *, reset: bool = False) -> Any:
+    """Arguments for `enable_cache(pipe, **result)`, or a tuple of them. `reset` leaves unsaid fields None."""
+    sections = _sections(path_or_dict)
+    if sections.get("quantize_config") is not None:
+        unsupported.refuse("quantize_config")
+    cache, calibrator = load_cache_config(sections, reset=reset)
+    configs = {
+        "cache_config": cache,
+        "calibrator_config": calibrator,
+        "parallelism_config": load_parallelism_config(sections),
+        "attention_backend": load_attn_backend_config(sections),
+        "quantize_config": None,
+    }
+    return configs if return_dict else tuple(configs.values())
+
+
+def load_cache_config(
+    path_or_dict: Source, *, reset: bool = False
+) -> tuple[BasicCacheConfig | None, CalibratorConfig | None]:
+    values = _section(path_or_dict, "cache_config", CACHE_KEYS + CALIBRATOR_KEYS)
+    if values is None:
+        return None, None
+    for name, value in values.items():
+        if isinstance(value, str) and name.endswith(("threshold", "ratio", "ridge")):
+            with contextlib.suppress(ValueError):  # YAML reads 8e-2 as text; other text is refused below, by name
+                values[name] = float(value)
+    cache, calibrator = from_keywords(values)
+    if not reset:
+        cache = settled(type(cache)().update(**cache.as_dict()))
+    calibrators.merged(None, calibrator)
+    return cache, calibrator
+
+
+def load_options(path_or_dict: Source, reset: bool = False) -> dict[str, Any]:
+    """`cache_config`, and `calibrator_config` if there is one."""
+    configs = zip(("cache_config", "calibrator_config"), load_cache_config(path_or_dict, reset=reset), strict=True)
+    return {name: config for name, config in configs if config is not None}
+
+
+def load_parallelism_config(path_or_dict: Source) -> ParallelismConfig | None:
+    short = ("ulysses", "ring", "tp")
+    values = _section(path_or_dict, "parallelism_config", (*(f.name for f in fields(ParallelismConfig)), *short))
+    if values is None:
+        return None
+    values = {f"{name}_size" if name in short else name: value for name, value in values.items()}
+    sizes = {name: size for name, size in values.items() if name.endswith("_size") and size is not None}
+    if automatic := [name for name, size in sizes.items() if str(size).lower() == "auto"]:
+        if automatic[1:]:
+            raise ValueError(f"only one size can be 'auto'; got {' and '.join(automatic)}")
+        started = torch.distributed.is_initialized()
+        left = world = torch.distributed.get_world_size() if started else int(os.environ.get("WORLD_SIZE", 1))
+        for name in sizes.keys() - automatic:
+            checks.number(name, sizes[name], 1, whole=True)
+            left, over = divmod(left, sizes[name])
+            if over:
+                raise ValueError(f"{automatic[0]} cannot be 'auto': {name}={sizes[name]} does not divide {world} ranks")
+        values[automatic[0]] = left
+    return ParallelismConfig(**values)
+
+
+def load_attn_backend_config(path_or_dict: Source) -> str | None:
+    return _sections(path_or_dict).get("attention_backend")
+
+
+def cache_type(type_hint: CacheType | str) -> CacheType:
+    """The kind of cache with this name, or `NONE`."""
+    try:
+        return CacheType(type_hint)
+    except ValueError:
+        return CacheType.NONE
+
+
+def from_keywords(values: dict[str, Any]) -> tuple[BasicCacheConfig, CalibratorConfig | None]:
+    """A partial cache config, and the calibrator that is switched on, from the flat keys of both."""
+    checks.known("keyword", values, CACHE_KEYS + CALIBRATOR_KEYS)
+    values = {name: value for name, value in values.items() if value is not None}
+    if "cache_type" in values:
+        values["cache_type"] = CacheType(values["cache_type"])
+    if isinstance(preset := values.get("steps_computation_mask"), str):
+        if "num_inference_steps" not in values:
+            raise ValueError(f"steps_computation_mask={preset!r} needs num_inference_steps beside it")
+        mask = steps_mask(total_steps=values["num_inference_steps"], mask_policy=preset.lower())
+        values["steps_computation_mask"] = mask
+    own = {name: value for name, value in values.items() if name in CACHE_KEYS}
+    prunes = own.get("cache_type") is CacheType.DBPrune or own.keys() - DBCacheConfig().as_dict().keys()
+    return (DBPruneConfig() if prunes else DBCacheConfig()).reset(**own), _calibrator(values)
+
+
+def _calibrator(values: dict[str, Any]) -> CalibratorConfig | None:
+    switches = [name for name in values if name in CALIBRATOR_KEYS and name.startswith("enable_")]
+    for name in switches:
+        checks.one_of(name, values[name], (True, False))
+    kinds = [kind for kind in _CALIBRATORS if values.get(f"enable_{kind}")]
+    if kinds[1:]:
+        raise ValueError(f"only one calibrator can be on; got enable_{kinds[0]} and enable_{kinds[1]}")
+    if not kinds:
+        if not switches and (idle := [name for name in values if name in CALIBRATOR_KEYS]):
+            logger.warning("%s has no effect without enable_taylorseer, enable_foca or enable_dmd.", idle[0])
+        return None
+    return calibrator_of(kinds[0], values)
+
+
+def calibrator_of(kind: str, values: dict[str, Any]) -> CalibratorConfig:
+    config = _CALIBRATORS[kind]()
+    return config.update(
+        enable_calibrator=values.get(f"enable_{kind}") or False,
+        enable_encoder_calibrator=values.get(f"enable_encoder_{kind}", kind == "dmd") or False,
+        calibrator_cache_type=values.get(f"{kind}_cache_type", values.get("calibrator_cache_type")),
+        **{name: values.get(name) for name in config.as_dict() if name.startswith(kind)},
+    )
+
+
+def _section(source: Source, name: str, keys: tuple[str, ...]) -> dict[str, Any] | None:
+    values = _sections(source).get(name)
+    if values is None:
+        return None
+    if not isinstance(values, dict):
+        raise ValueError(f"{name} must hold `key: value` lines; got a {type(values).__name__}")
+    checks.known(f"key in {name}", values, keys, ValueError)
+    return dict(values)
+
+
+def _sections(source: Source) -> dict[str, Any]:
+    """A file with no sections is taken for the cache's."""
+    if not isinstance(source, str | os.PathLike | dict):
+        raise ValueError(f"settings must be a path or a dict; got {source!r:.80}")
+    values = source if isinstance(source, dict) else _read(Path(source))
+    if values.keys().isdisjoint(_SECTIONS):
+        checks.known("key", values, CACHE_KEYS + CALIBRATOR_KEYS + _SECTIONS, ValueError)
+        return {"cache_config": values}
+    if stray := [name for name in values if name in CACHE_KEYS + CALIBRATOR_KEYS]:
+        raise ValueError(f"{stray[0]} must be inside the cache_config section, since there are sections")
+    checks.known("section", values, _SECTIONS, ValueError)
+    return values
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no settings file at {path}")
+    if (size := path.stat().st_size) > MOST_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes; a settings file can have at most 1 MB")
+    try:
+        values = yaml.safe_load(path.read_text("utf-8-sig").expandtabs(4))  # JSON is YAML, but for its tabs
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"{path} is not YAML or JSON in UTF-8: {error}") from error
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} holds no `key: value` settings")
+    return values

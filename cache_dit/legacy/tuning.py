@@ -1,0 +1,83 @@
+"""cache-dit's helpers for torch.compile and attention kernels. They only pass settings on to torch and diffusers."""
+
+from typing import Any
+
+import torch
+import torch._dynamo.config
+import torch._inductor.config
+
+from cache_dit import pipelines, trees
+from cache_dit.legacy.adapter import BlockAdapter
+
+
+def set_compile_configs(
+    descent_tuning: bool = True,
+    cuda_graphs: bool = False,
+    force_disable_compile_caches: bool = False,
+    fx_graph_cache: bool = True,
+    fx_graph_remote_cache: bool = False,
+    autotune_local_cache: bool = False,
+    use_fast_math: bool = False,
+    compute_comm_overlap: bool = True,
+    ulysses_anything: bool = False,
+    capture_scalar_outputs: bool | None = None,
+    capture_dynamic_output_shape_ops: bool | None = None,
+    cutedsl_enable_autotuning: bool | None = None,
+    **kwargs: Any,
+) -> None:
+    """Set torch's global compiler options as cache-dit does. It compiles nothing, and the caches do not need it."""
+    dynamo, inductor = torch._dynamo.config, torch._inductor.config
+    _set(
+        dynamo,
+        cache_size_limit=1024,
+        accumulated_cache_size_limit=8192,
+        capture_scalar_outputs=capture_scalar_outputs,
+        capture_dynamic_output_shape_ops=capture_dynamic_output_shape_ops,
+    )
+    _set(
+        inductor,
+        fx_graph_cache=fx_graph_cache,
+        fx_graph_remote_cache=fx_graph_remote_cache,
+        autotune_local_cache=autotune_local_cache,
+        cutedsl_enable_autotuning=cutedsl_enable_autotuning,
+    )
+    if torch.distributed.is_initialized():
+        _set(inductor, reorder_for_compute_comm_overlap=compute_comm_overlap)
+    if descent_tuning:
+        _set(
+            inductor,
+            coordinate_descent_tuning=True,
+            coordinate_descent_check_all_directions=True,
+            conv_1x1_as_mm=True,
+            dce=True,
+            epilogue_fusion=False,
+            force_disable_caches=force_disable_compile_caches,
+        )
+        _set(inductor.triton, cudagraphs=cuda_graphs)
+        _set(inductor.cuda, use_fast_math=use_fast_math)
+
+
+def _set(config: Any, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and hasattr(config, name):  # each release of torch has its own
+            setattr(config, name, value)
+
+
+def set_attn_backend(pipe_or_adapter: Any, attention_backend: str | None = None) -> None:
+    """Give the transformers one of diffusers' attention backends; None leaves them as they are."""
+    if attention_backend is None:
+        return
+    if not isinstance(attention_backend, str):
+        raise TypeError(f"attention_backend must be a name, such as 'flash'; got {attention_backend!r}")
+    is_adapter = isinstance(pipe_or_adapter, BlockAdapter)
+    found = pipe_or_adapter._models() if is_adapter else pipelines.denoisers(pipe_or_adapter).values()
+    models: list[Any] = [trees.unwrapped(model) for model in found]
+    fixed = [model for model in models if not hasattr(model, "set_attention_backend")]
+    if fixed and attention_backend != "native":
+        raise ValueError(
+            f"attention_backend={attention_backend!r} needs a model of diffusers 0.35 or later;"
+            f" this {type(fixed[0]).__name__} has no set_attention_backend"
+        )
+    for model in models:
+        if model not in fixed:
+            model.set_attention_backend(attention_backend.replace("_sdpa_cudnn", "_native_cudnn"))

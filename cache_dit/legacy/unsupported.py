@@ -1,0 +1,44 @@
+"""What cache-dit does besides caching and context parallelism. Importing such a name works; calling it is refused."""
+
+from typing import Any, NoReturn
+
+_INSTEAD = {
+    ("quantize", "quantize_config", "load", "load_quantize_config", "QuantizeConfig", "QuantizeBackend"): (
+        "quantise the model with diffusers' quantization_config= or with torchao, then call enable_cache"
+    ),
+    ("layerwise_offload", "layerwise_cpu_offload", "remove_layerwise_offload", "get_layerwise_offload_handles"): (
+        "use diffusers' enable_group_offload or enable_sequential_cpu_offload"
+    ),
+    (
+        "ProfilerContext",
+        "profile_function",
+        "create_profiler_context",
+        "get_profiler_output_dir",
+        "set_profiler_output_dir",
+    ): "use torch.profiler",
+    ("supported_matrix",): "run `cache-dit doctor`",
+    ("block_range",): "use list(range(start, end + 1, step))",
+    ("disable_print",): "use contextlib.redirect_stdout",
+    ("maybe_empty_cache",): "use gc.collect and torch.cuda.empty_cache",
+    ("parse_extra_modules",): "leave extra_parallel_modules out, since only transformers are sharded",
+}
+_ADVICE = {name: advice for names, advice in _INSTEAD.items() for name in names}
+
+
+def refuse(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not supported; {_ADVICE[name]}")
+
+
+class _Absent(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse(cls.__name__)
+
+    def __getattr__(cls, name: str) -> NoReturn:
+        if name.isupper():  # a member of an enum
+            refuse(cls.__name__)
+        raise AttributeError(name)
+
+
+def stand_in(name: str) -> type | None:
+    """A class, so that it can appear in an annotation."""
+    return _Absent(name, (), {}) if name in _ADVICE else None
