@@ -1,28 +1,36 @@
-"""Follow the uncached trajectory: forecast the skipped steps, and repay the error at the next computed one."""
+"""Follow the uncached trajectory: forecast the skipped steps, and repay the error after the next computed one."""
 
-import math
+import bisect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from cache_dit.caching import samplers
-from cache_dit.caching.forecast import line_weights, weighted_sum
-from cache_dit.caching.schedule import Say, budget, spread
+from cache_dit.caching.fit import WINDOW, Prior, solve
+from cache_dit.caching.forecast import weighted_sum
+from cache_dit.caching.samplers import Array, Sampler
+from cache_dit.caching.schedule import Say, Spacing, budget
+
+DIGITS = 6  # weights are rounded as a plan file shows them, so that a saved plan gives the same bits
 
 
 class Trajectory:
-    """One loop's guided outputs, where they enter `scheduler.step`."""
+    """One loop's guided outputs, where they enter `scheduler.step`. It holds `WINDOW` of them, in float32."""
 
-    def __init__(self, sampler: samplers.Sampler, computed: frozenset[int]) -> None:
+    def __init__(self, sampler: Sampler, computed: frozenset[int]) -> None:
         self.sampler, self.computed = sampler, computed
-        self.errors: dict[int, torch.Tensor] = {}
+        self.errors: dict[int, torch.Tensor] = {}  # of the forecast that each computed step replaced; on the device
+        self._ends = [*sorted(computed), sampler.steps]
         self.forget()
 
     def forget(self) -> None:
         """Drop history and debt, because the function being followed has changed."""
         self._known: dict[int, torch.Tensor] = {}
-        self._skipped: dict[int, dict[int, float]] = {}
+        self._rows: dict[int, list[float]] = {}  # the weights of each step in the current stretch
+        self._exact = True  # no step has been skipped since
 
     @property
     def nbytes(self) -> int:
@@ -30,36 +38,61 @@ class Trajectory:
 
     def forecast(self, step: int, sample: torch.Tensor) -> torch.Tensor:
         """The output of a skipped step."""
-        weights = line_weights(list(self._known), step)
-        self._skipped[step] = dict(zip(self._known, weights, strict=True))
-        p, q = self.sampler.velocity[step]
-        output = weighted_sum([w / p for w in weights], list(self._known.values()))
-        if q:
-            output[:, : sample.shape[1]].add_(sample, alpha=-q / p)
-        return output.to(self._dtype)
+        self._exact = False
+        if step not in self._rows:  # a second scheduler, for audio, can be told to skip what it meant to compute
+            self._plan(step)
+        return self._answer(step, sample)
 
     def correct(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        """Record a computed step's output, and return it with the skipped steps' debt repaid."""
-        p, q = self.sampler.velocity[step]
-        velocity = weighted_sum([p], [output])
-        if q:
-            velocity[:, : sample.shape[1]].add_(sample, alpha=q)
-        if self._skipped:
-            guess = weighted_sum(line_weights(list(self._known), step), list(self._known.values()))
-            self.errors[step] = (guess - velocity).norm() / velocity.norm().clamp(min=1e-12)
-        self._known = dict([*list(self._known.items())[-2:], (step, velocity)])
-        self._dtype = output.dtype
-        skipped, self._skipped = self._skipped, {}
-        levels = self.sampler.levels
-        if not skipped or not self.sampler.repays or levels[step] == levels[step + 1]:
+        """Record a computed step's output, and return it with its share of the skipped steps' debt."""
+        if len(self.computed) == self.sampler.steps:
             return output
-        debt = dict.fromkeys(self._known, 0.0)
-        for i, given in skipped.items():
-            share = (levels[i] - levels[i + 1]) / (levels[step] - levels[step + 1]) / p
-            for j in debt:
-                due = math.prod((i - k) / (j - k) for k in debt if k != j)
-                debt[j] += share * (due - given.get(j, 0.0))
-        return weighted_sum([1.0, *debt.values()], [output, *self._known.values()]).to(output.dtype)
+        if not hasattr(self, "_prior"):
+            self._prior = Prior(self.sampler, torch.finfo(output.dtype).eps)
+        self._dtype, (guided, self._variance) = output.dtype, split(output, sample)
+        value = self._value(step, guided, sample)
+        if self._known and step - 1 not in self._known:
+            miss = weighted_sum([-1.0, *self._prior.guess(step).tolist()], [value, *self._known.values()])
+            self.errors[step] = miss.norm() / value.norm().clamp(min=1e-12)
+        self._prior.compute(step, afresh=not self._known)
+        self._known = dict([*list(self._known.items())[1 - WINDOW :], (step, value)])
+        if self._exact and self._end(step) == step + 1:
+            return output
+        self._plan(step)
+        return self._answer(step, sample)
+
+    def _end(self, step: int) -> int:
+        return self._ends[bisect.bisect(self._ends, step)]
+
+    def _plan(self, step: int) -> None:
+        weights = self._weights(step, self._end(step)).round(DIGITS)
+        self._prior.give(step, weights)
+        self._rows = dict(enumerate(weights.tolist(), step))
+
+    def _weights(self, step: int, end: int) -> Array:
+        """For each step of the stretch that starts here, a weight on each known value."""
+        return solve(*self._prior.equations(step, end))
+
+    def _on_schedule(self, step: int) -> bool:
+        """Whether the known values are those that the schedule foresaw for a stretch that starts here."""
+        return step in self.computed and list(self._known) == self._ends[: self._ends.index(step) + 1][-WINDOW:]
+
+    def _value(self, step: int, guided: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+        return weighted_sum([float(self.sampler.gain[step]), float(self.sampler.leak[step])], [guided, sample])
+
+    def _answer(self, step: int, sample: torch.Tensor) -> torch.Tensor:
+        gain, leak = float(self.sampler.gain[step]), float(self.sampler.leak[step])
+        weights = [weight / gain for weight in (*self._rows[step], -leak)]
+        output = weighted_sum(weights, [*self._known.values(), sample]).to(self._dtype)
+        return output if self._variance is None else torch.cat([output, self._variance], dim=1)
+
+
+def split(output: torch.Tensor, sample: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The prediction, and the learned variance that some models append to it, which is only reused."""
+    if sample.ndim < 2 or output.shape != (len(sample), 2 * sample.shape[1], *sample.shape[2:]):
+        return output, None
+    prediction, variance = output.chunk(2, dim=1)
+    return prediction, variance.clone()
 
 
 @dataclass(frozen=True)
@@ -70,8 +103,17 @@ class Dial:
 
     def schedule(self, steps: int, say: Say) -> frozenset[int]:
         """The computed steps where there is no scheduler to ask."""
-        return spread(steps, budget(steps, self.speedup, say))
+        return Spacing().spread(np.linspace(1, 0, steps + 1), budget(steps, self.speedup, say))
 
-    def follow(self, model: torch.nn.Module, scheduler: Any, start: int, steps: int, say: Say, options: Any = None) -> Trajectory:
-        """For a loop of `steps` calls of `scheduler.step`, from `scheduler.timesteps[start]` on."""
-        return Trajectory(samplers.describe(scheduler, start, steps), self.schedule(steps, say))
+    def follow(
+        self,
+        model: torch.nn.Module,
+        scheduler: Any,
+        start: int,
+        steps: int,
+        say: Say,
+        arguments: Mapping[Any, Any] | None = None,
+    ) -> Trajectory:
+        """For `steps` calls of `scheduler.step`, from `timesteps[start]` on; `arguments` are those of the first."""
+        sampler = samplers.describe(scheduler, start, steps, arguments)
+        return Trajectory(sampler, Spacing().spread(sampler.levels, budget(steps, self.speedup, say)))
