@@ -1,74 +1,160 @@
 """Compare a model's calls: is it still the same function of latent and time, or another guidance branch?"""
 
+import enum
 import re
-import weakref
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from cache_dit import trees
 
-_TIME = re.compile(r"t|(\w+_)?(timesteps?|time|sigmas?)")
+_TIME = re.compile(r"t|(\w+_)?(timesteps?|time|sigmas?)(_r|_next)?")
+_CONTROL = re.compile(r".*(controlnet_(\w+_)?samples|controlnet_hidden_states|residuals?)")  # made from the latents
+_PROMPT = re.compile(r".*(encoder_hidden_states|prompt|pooled|text|cap_feats).*")
+_PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
+_ADAPTER_STATE = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters", "scale")
+_DEEPEST = 8  # keys from a call down to a value; a K/V cache's tensors lie at 4
 
 
-def _time_arguments(arguments: dict[Any, Any]) -> dict[Any, Any]:
-    return {name: value for name, value in arguments.items() if _TIME.fullmatch(str(name))}
+class Stamp:
+    """A value, and for a tensor its count of in-place changes."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._version = value, _version(value)
+
+    def same(self, earlier: "Stamp") -> bool:
+        """The same plain value, object or view of a tensor. It never reads the device."""
+        a, b = self.value, earlier.value
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+            return self._version == earlier._version and (a is b or _view(a) == _view(b))
+        return a is b or (isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and a == b)
+
+    def equal(self, earlier: "Stamp | None") -> bool:
+        """Pipelines make some constant tensors anew at each step, and only those cost a host sync."""
+        if earlier is None or self.same(earlier):
+            return earlier is not None
+        a, b = self.value, earlier.value
+        return torch.is_tensor(a) and torch.is_tensor(b) and _version(b) == earlier._version and torch.equal(a, b)
 
 
-class Conditions:
-    """Tells, without reading the device, when a branch stops being the same function of latent and time."""
-
-    def __init__(self) -> None:
-        self._shapes: dict[trees.Path, Any] = {}
-        self._last: dict[trees.Path, Any] = {}
-        self._before: dict[trees.Path, Any] = {}
-
-    def changed(self, arguments: dict[Any, Any]) -> bool:
-        shapes = {path: (t.shape, t.dtype, t.device) for path, t in trees.tensors(arguments).items()}
-        moving = {*list(arguments)[:1], *_time_arguments(arguments)}
-        now = {path: _Stamp(leaf) for path, leaf in trees.leaves(arguments) if path[0] not in moving}
-        changed = (
-            shapes != self._shapes
-            or now.keys() != self._last.keys()
-            or any(self._jumped(path, stamp, path in shapes) for path, stamp in now.items())
-        )
-        self._shapes, self._before, self._last = shapes, self._last, now
-        return changed
-
-    def _jumped(self, path: trees.Path, stamp: "_Stamp", is_tensor: bool) -> bool:
-        """Some arguments are made anew at every step. Those that held still, or take turns, are conditions."""
-        last, before = self._last[path], self._before.get(path)
-        is_option = len(path) > 1 and not is_tensor  # such as the LoRA scale in the attention kwargs
-        return not stamp.matches(last) and (is_option or last.matches(before) or stamp.matches(before))
+def _version(value: Any) -> int:
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
-class _Stamp:
-    """A plain value, or else an object's identity and its count of in-place changes."""
+def _view(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return id(tensor if tensor._base is None else tensor._base), tensor.storage_offset(), tensor.shape, tensor.stride()
 
-    def __init__(self, leaf: Any) -> None:
-        self._alive = weakref.ref(leaf) if type(leaf).__weakrefoffset__ else None
-        self._value = id(leaf) if self._alive else leaf
-        self._version = leaf._version if isinstance(leaf, torch.Tensor) and not leaf.is_inference() else 0
 
-    def matches(self, earlier: "_Stamp | None") -> bool:
-        if earlier is None or self._version != earlier._version:
-            return False
-        # Python hands out one weak reference per object, and that outlives it, whereas ids are used again.
-        return self._alive is earlier._alive and self._value == earlier._value
+def _stamps(arguments: dict[Any, Any], names: Any) -> dict[trees.Path, Stamp]:
+    """It looks into objects too, such as K/V caches."""
+    seen: set[int] = set()
+
+    def walk(tree: Any, start: trees.Path) -> Iterator[tuple[trees.Path, Stamp]]:
+        for path, leaf in trees.leaves(tree, start):
+            opaque = isinstance(leaf, (*_PLAIN, torch.Tensor, ModuleType)) or callable(leaf) or id(leaf) in seen
+            if opaque or not hasattr(leaf, "__dict__") or len(path) >= _DEEPEST:
+                yield path, Stamp(leaf)
+            else:
+                seen.add(id(leaf))
+                yield from walk(vars(leaf), path)
+
+    return dict(walk({name: arguments.get(name) for name in names}, ()))
+
+
+def _time_names(arguments: dict[Any, Any]) -> list[Any]:
+    return [name for name in arguments if _TIME.fullmatch(str(name))]
+
+
+def times(arguments: dict[Any, Any]) -> list[Stamp]:
+    return [stamp for stamp in _stamps(arguments, _time_names(arguments)).values() if torch.is_tensor(stamp.value)]
 
 
 def guides(arguments: dict[Any, Any], first: dict[Any, Any]) -> bool:
     """Whether a call is another guidance branch of the `first`: the same latent and time, but not the same call."""
 
-    def same(names: Any) -> bool:
-        ours, theirs = (dict(trees.leaves({name: call.get(name) for name in names})) for call in (arguments, first))
-        return ours.keys() == theirs.keys() and all(_equal(ours[path], theirs[path]) for path in ours)
+    def equal(names: Any) -> bool:
+        ours, theirs = _stamps(arguments, names), _stamps(first, names)
+        return ours.keys() == theirs.keys() and all(ours[path].equal(theirs[path]) for path in ours)
 
-    time = _time_arguments(first)
-    return bool(time) and same([*list(first)[:1], *time]) and not same({*arguments, *first})
+    time = _time_names(first)
+    return bool(time) and equal([*list(first)[:1], *time]) and not equal(list(arguments | first))
 
 
-def _equal(a: Any, b: Any) -> bool:
-    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return a is b or torch.equal(a, b)
-    return _Stamp(a).matches(_Stamp(b))
+class Conditions:
+    """Tells when a branch stops being the same function of latent and time.
+
+    Options and adapters must hold still, and with `fixed_prompt` the prompt too. Any other tensor or number may change
+    at every step, as a second stream of latents does; it counts only if it ever holds still, or takes turns.
+    """
+
+    def __init__(self, fixed_prompt: bool) -> None:
+        self._fixed_prompt = fixed_prompt
+        self._shapes: dict[trees.Path, Any] | None = None
+        self._last: dict[trees.Path, Stamp] = {}
+        self._before: dict[trees.Path, Stamp] = {}
+        self._moves: dict[trees.Path, bool] = {}  # whether it has changed at every call so far
+        self._adapters = _Adapters()
+
+    def changed(self, model: Module, arguments: dict[Any, Any]) -> str | None:
+        """What differs from the branch's last call."""
+        shapes = {path: (t.shape, t.dtype, t.device) for path, t in trees.tensors(arguments).items()}
+        now, adapters = self._watched(arguments), self._adapters.changed(model)
+        if self._shapes is None:
+            found = []
+        elif shapes != self._shapes or now.keys() != self._last.keys():
+            found = [*(now.keys() ^ self._last.keys()), *(path for path, _ in shapes.items() ^ self._shapes.items())]
+            self._last, self._moves = {}, {}
+        else:
+            found = [path for path, stamp in now.items() if self._jumped(path, stamp)]
+        first, self._shapes, self._before, self._last = self._shapes is None, shapes, self._last, now
+        if found:
+            return f"its `{min(str(path[0]) for path in found)}` changes"
+        return "its adapters change" if adapters and not first else None
+
+    def written(self, arguments: dict[Any, Any]) -> str | None:
+        """Where the call that has just returned left something for its caller. Skipping it would lose that."""
+        before, self._last = self._last, self._watched(arguments)
+        found = [path for path, stamp in self._last.items() if path not in before or not stamp.same(before[path])]
+        if found:
+            return f"it writes into its `{found[0][0]}`"
+        self._last = before  # a UNet uses up its list of T2I-Adapter residuals
+        return None
+
+    def _watched(self, arguments: dict[Any, Any]) -> dict[trees.Path, Stamp]:
+        names = [name for name in list(arguments)[1:] if not _CONTROL.fullmatch(str(name))]
+        return _stamps(arguments, [name for name in names if not _TIME.fullmatch(str(name))])
+
+    def _jumped(self, path: trees.Path, stamp: Stamp) -> bool:
+        name, value = str(path[0]), stamp.value
+        held = stamp.equal(self._last[path])
+        is_count = type(value) in (int, float) and len(path) == 1 and "scale" not in name
+        if (isinstance(value, _PLAIN) and not is_count) or (self._fixed_prompt and _PROMPT.fullmatch(name)):
+            return not held
+        moved = self._moves.get(path)
+        self._moves[path] = not held and moved is not False
+        if held:
+            return bool(moved)  # so its change at the second call was a jump
+        return moved is False or stamp.equal(self._before.get(path))
+
+
+class _Adapters:
+    """The state of a model's LoRA layers and IP-Adapters, which no argument shows."""
+
+    def __init__(self) -> None:
+        self._loaded: list[str] | None = None
+        self._slots: list[tuple[dict[str, Any], str]] = []
+        self._state: list[Any] = []
+
+    def changed(self, model: Module) -> bool:
+        loaded = list(vars(trees.unwrapped(model)).get("peft_config", ()))
+        if loaded != self._loaded:
+            self._loaded = loaded
+            self._slots = [(vars(m), name) for m in model.modules() for name in _ADAPTER_STATE if name in vars(m)]
+        values = (leaf for _, leaf in trees.leaves([owner.get(name) for owner, name in self._slots]))
+        # diffusers multiplies a LoRA's scale before each call and divides it afterwards, which can round
+        state = [f"{value:.6g}" if isinstance(value, float) else value for value in values if isinstance(value, _PLAIN)]
+        before, self._state = self._state, state
+        return state != before

@@ -7,7 +7,7 @@ and leaves out of copies and pickles. That attribute is private to torch, so onl
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from cache_dit import trees
+from cache_dit import dynamo, trees
 
 
 class Layer(IntEnum):
@@ -48,6 +48,7 @@ class Call:
 Handler = Callable[[Call], Any]
 
 _scoped: ContextVar[Mapping[Module, Mapping[Layer, Handler | None]]] = ContextVar("cache_dit_gates")
+_compiler: ContextVar[dynamo.Compiler | None] = ContextVar("cache_dit_compiler", default=None)
 _lock = threading.RLock()
 
 
@@ -71,15 +72,32 @@ class _Gate:
         self.compiled = module._compiled_call_impl
         self.standing: dict[Layer, Handler] = {}
         self.users = 0
+        dynamo.exempt(_Gate.__call__)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    @dynamo.untraced
+    def __call__(self, outer: dynamo.Compiler | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module()
         assert module is not None
 
         def handler_at(layer: Layer) -> Handler | None:
             return _scoped.get({}).get(module, {}).get(layer, self.standing.get(layer))
 
-        return chain(module, handler_at, self.compiled or module._call_impl)(*args, **kwargs)
+        def innermost(*args: Any, **kwargs: Any) -> Any:
+            graph = self.compiled or (outer and outer(module._call_impl))
+            if not graph or not _has_gates_inside(module):
+                return (graph or module._call_impl)(*args, **kwargs)
+            token = _compiler.set(dynamo.compiler_of(self.compiled) if self.compiled else outer)
+            try:  # a graph would not pass those gates
+                return module._call_impl(*args, **kwargs)
+            finally:
+                _compiler.reset(token)
+
+        return chain(module, handler_at, innermost)(*args, **kwargs)
+
+
+def _has_gates_inside(module: Module) -> bool:
+    handled = {part for part, handlers in _scoped.get({}).items() if any(handlers.values())}
+    return any(not handled.isdisjoint(child.modules()) for child in trees.unwrapped(module).children())
 
 
 class _Compile:
@@ -125,6 +143,18 @@ def _release(module: Module, gate: _Gate) -> None:
 
 
 @contextmanager
+def _held(modules: Iterable[Module]) -> Iterator[None]:
+    held = []
+    try:
+        for module in modules:
+            held.append((module, _acquire(module)))
+        yield
+    finally:
+        for module, gate in held:
+            _release(module, gate)
+
+
+@contextmanager
 def gated(layer: Layer, handlers: Mapping[Module, Handler | None]) -> Iterator[None]:
     """Send this thread's calls of each module through its handler, until the block ends.
 
@@ -132,14 +162,10 @@ def gated(layer: Layer, handlers: Mapping[Module, Handler | None]) -> Iterator[N
     """
     outer = _scoped.get({})
     token = _scoped.set({**outer, **{m: {**outer.get(m, {}), layer: h} for m, h in handlers.items()}})
-    held = []
     try:
-        for module in handlers:
-            held.append((module, _acquire(module)))
-        yield
+        with _held(handlers):
+            yield
     finally:
-        for module, gate in held:
-            _release(module, gate)
         _scoped.reset(token)
 
 
@@ -162,7 +188,31 @@ def attached(module: Module, layer: Layer) -> Handler | None:
     return gate.standing.get(layer) if gate else None
 
 
-def is_compiled(module: Module) -> bool:
-    """Whether `module` is compiled as a whole. Its graph then calls its submodules without passing their gates."""
+def _has_graph(module: Module) -> bool:
     gate = _gate(module)
     return trees.unwrapped(module) is not module or (gate.compiled if gate else module._compiled_call_impl) is not None
+
+
+def is_compiled(module: Module) -> bool:
+    """Whether `module` would now run as a compiled graph, which calls its submodules without passing their gates."""
+    return _has_graph(module) and not _has_gates_inside(module)
+
+
+@contextmanager
+def reachable(model: Module, parts: Container[Module]) -> Iterator[None]:
+    """Compiled modules around `parts` get gates too, which set their graphs aside while the parts have handlers."""
+
+    def around(module: Module) -> Iterator[Module]:
+        if module not in parts:
+            if _has_graph(module):
+                yield trees.unwrapped(module)
+            for child in module.children():
+                yield from around(child)
+
+    with _held(list(around(model))):
+        yield
+
+
+def set_aside() -> dynamo.Compiler | None:
+    """The compiler of the graph that was set aside for this call to be reached, if any."""
+    return _compiler.get()

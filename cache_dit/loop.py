@@ -1,28 +1,22 @@
 """Follow a pipeline's denoising loops from outside: a step is one `scheduler.step`."""
 
-import copy
 import functools
-import inspect
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from cache_dit import gates, pipelines, trees
+from cache_dit import conditions, gates, pipelines, stepping
 from cache_dit.gates import Call, Handler, Layer
 from cache_dit.logger import Notes
 from cache_dit.run import Policy, Run
 
-_current: ContextVar["PipelineRun | None"] = ContextVar("cache_dit_run", default=None)
-_lock = threading.Lock()
-
 
 class PipelineRun(Run):
     """One call of a pipeline, which may hold several loops."""
+
+    fixed_prompt = True
 
     def __init__(self, pipe: Any, policy: Policy, notes: Notes) -> None:
         self.pipe = pipe
@@ -30,34 +24,52 @@ class PipelineRun(Run):
         self.assistants = {name: part for name, part in pipelines.parts(pipe).items() if "controlnet" in name}
         self.start = 0  # where in `scheduler.timesteps` the loop began
         self.stepped: list[Any] = []  # the schedulers that have taken the current step
+        self.step_arguments: dict[Any, Any] = {}  # while the cache has its say
         self.followed = False
         self._timesteps: Any = None
+        self._levels = torch.empty(0)  # the same, on the host
+        self._times: list[conditions.Stamp] = []  # as the step's first call was given them
+        self._false_starts = 0
         super().__init__(policy, notes)
+
+    @property
+    def scheduler(self) -> Any:
+        return getattr(self.pipe, "scheduler", None)
 
     def generate(self, call: Call) -> Any:
         handlers: dict[Module, Handler | None] = {
             **{part: functools.partial(self.assist, name) for name, part in self.assistants.items()},
             **{model: functools.partial(self.call, name) for name, model in self.models.items()},
         }
-        with ExitStack() as stack:
-            stack.enter_context(_running(self, handlers))
-            for name, part in list(vars(self.pipe).items()):
-                if "scheduler" in name and hasattr(part, "step"):
-                    stack.enter_context(_watched(part))
+        schedulers = [part for name, part in vars(self.pipe).items() if "scheduler" in name and hasattr(part, "step")]
+        with gates.gated(Layer.STEPS, handlers), stepping.watching(self.on_step, schedulers):
             output = call.proceed(*call.args, **self._with_callbacks_watched(call.kwargs))
         if self.calls and not self.followed:
             self.give_up("the pipeline did not step its scheduler, so its steps cannot be told apart")
         return output
 
     def advance(self, call: Call) -> None:
-        scheduler = getattr(self.pipe, "scheduler", None)
-        if any(stepped is scheduler for stepped in self.stepped):
+        scheduler = self.scheduler
+        stepped = any(other is scheduler for other in self.stepped)
+        if stepped:
             self.stepped = []
             self.next_step()
         timesteps = getattr(scheduler, "timesteps", None)
-        if timesteps is not self._timesteps or self.step == self.steps:
+        if timesteps is not self._timesteps or self.step == self.steps or (stepped and self._rewound(call)):
+            self._false_starts = self._false_starts + 1 if self.step == 1 != self.steps else 0
+            if self._false_starts > 1:
+                self.give_up("the pipeline rewinds its scheduler after each step, as it does to work on tiles")
             self.restart()
             self._timesteps, self.steps, self.stepped = timesteps, None, []
+        if not self.calls:
+            self._times = conditions.times(call.arguments)
+
+    def _rewound(self, call: Call) -> bool:
+        """Whether this call takes the last step again, on other latents."""
+        if (index := getattr(self.scheduler, "step_index", None)) is not None:
+            return index < self.start + self.step
+        times = conditions.times(call.arguments)
+        return 0 < len(times) == len(self._times) and all(map(conditions.Stamp.same, times, self._times))
 
     def on_step(self, scheduler: Any, arguments: dict[Any, Any]) -> Any:
         """The guided output, the first of the `arguments` to `scheduler.step`, after the cache has had its say."""
@@ -67,23 +79,42 @@ class PipelineRun(Run):
         if not isinstance(output, torch.Tensor) or not isinstance(sample, torch.Tensor):
             self.give_up(f"{type(scheduler).__name__}.step does not take a model output and a `sample`")
             return output
-        if scheduler is self.pipe.scheduler and self.steps is None:
-            self.followed = True
-            self.start, self.steps = self._extent(scheduler, arguments.get("timestep"))
+        if scheduler is self.scheduler:
+            self._locate(arguments.get("timestep"))
+        self.step_arguments = arguments
         output = self.cache.step(scheduler, output, sample)
+        self.step_arguments = {}
         self.stepped.append(scheduler)
         return output
 
-    def _extent(self, scheduler: Any, timestep: Any) -> tuple[int, int]:
+    def _locate(self, timestep: Any) -> None:
         """img2img cuts the schedule's head, often without `begin_index`, and `denoising_end` its tail."""
-        timesteps = torch.as_tensor(scheduler.timesteps).cpu()
-        start = getattr(scheduler, "step_index", None)
-        start = getattr(scheduler, "begin_index", None) if start is None else start
-        if start is None:
-            first = torch.as_tensor(timesteps[0] if timestep is None else timestep).max().cpu()
-            start = (timesteps.double() - first.double()).abs().argmin()
-        left = len(timesteps) - int(start)
-        return int(start), min(left, getattr(self.pipe, "_num_timesteps", None) or left)
+        index = getattr(self.scheduler, "step_index", None)
+        if self.steps is None:
+            self.followed, self._levels = True, torch.as_tensor(self.scheduler.timesteps).cpu().double()
+            index = getattr(self.scheduler, "begin_index", None) if index is None else index
+            self.start = self._nearest(timestep) if index is None else int(index)
+            left = len(self._levels) - self.start
+            self.steps = min(left, getattr(self.pipe, "_num_timesteps", None) or left)
+        elif index is None and timestep is not None:  # such a scheduler reads the timestep on the host anyway
+            given, expected = self._levels[self._nearest(timestep)], self._levels[self.start + self.step]
+            if not given.equal(expected):
+                self.give_up("the pipeline does not take its scheduler's timesteps in order")
+
+    def _nearest(self, timestep: Any) -> int:
+        if timestep is None:
+            return 0
+        levels = self._levels.reshape(len(self._levels), -1).amax(1)
+        return int((levels - torch.as_tensor(timestep).max().item()).abs().argmin())
+
+    def handover(self) -> int | None:
+        """The step at which Wan 2.2's second transformer takes over, if this loop has both."""
+        ratio = getattr(getattr(self.pipe, "config", None), "boundary_ratio", None)
+        if ratio is None or self.steps is None:
+            return None
+        levels = self._levels[self.start : self.start + self.steps]
+        step = int((levels >= ratio * self.scheduler.config.num_train_timesteps).sum())
+        return step if 0 < step < self.steps else None
 
     def _with_callbacks_watched(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         watched = dict(kwargs)
@@ -95,81 +126,18 @@ class PipelineRun(Run):
         return watched
 
     def _call_back(self, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A callback can change the prompt or the adapters with no change of shape. Its own model calls are exact."""
+        """A callback can change what the model is given along with its latents, such as a mask. Its calls are exact."""
         offered = args[-1] if args and isinstance(args[-1], dict) else {}
         before = {name: t.clone() for name, t in offered.items() if _is_condition(name, t)}
-        adapters = _adapters(self.models)
-        with _running(None, dict.fromkeys([*self.models.values(), *self.assistants.values()])):
+        unseen = dict.fromkeys([*self.models.values(), *self.assistants.values()])
+        with gates.gated(Layer.STEPS, unseen), stepping.watching(None):
             result = callback(*args, **kwargs)
         after = offered | (result if isinstance(result, dict) else {})
-        changed = (not torch.is_tensor(after.get(name)) or not t.equal(after[name]) for name, t in before.items())
-        if adapters != _adapters(self.models) or any(changed):
-            self.forget()
+        for name, tensor in before.items():
+            if not torch.is_tensor(after.get(name)) or not tensor.equal(after[name].to(tensor.device)):
+                self.forget(f"a callback changes `{name}`")
         return result
 
 
 def _is_condition(name: str, value: Any) -> bool:
     return isinstance(value, torch.Tensor) and name not in ("latents", "noise_pred")
-
-
-def _adapters(models: dict[str, Module]) -> list[Any]:
-    """The state of each LoRA layer and IP-Adapter."""
-    names = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters", "scale")
-    values = (vars(part)[name] for m in models.values() for part in m.modules() for name in names if name in vars(part))
-    return [copy.copy(value) for value in values if not trees.tensors(value)]
-
-
-@contextmanager
-def _running(run: PipelineRun | None, handlers: dict[Module, Handler | None]) -> Iterator[None]:
-    token = _current.set(run)
-    try:
-        with gates.gated(Layer.STEPS, handlers):
-            yield
-    finally:
-        _current.reset(token)
-
-
-class _WatchedStep:
-    """Shadows one scheduler's `step`. A copy of the scheduler (LTX-2 makes one for audio) gets a watch of its own."""
-
-    def __init__(self, scheduler: Any, shadowed: Any) -> None:
-        self.scheduler, self.shadowed, self.users = scheduler, shadowed, 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WatchedStep, (self.scheduler, self.shadowed)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._step)  # pipelines look in it for `generator` and `eta`
-
-    @property
-    def _step(self) -> Callable[..., Any]:
-        return self.shadowed or type(self.scheduler).step.__get__(self.scheduler)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if run := _current.get():
-            arguments = trees.by_name(type(self.scheduler).step, args, kwargs)
-            output = run.on_step(self.scheduler, arguments)
-            if args:
-                args = (output, *args[1:])
-            else:
-                kwargs[next(iter(arguments))] = output
-        return self._step(*args, **kwargs)
-
-
-@contextmanager
-def _watched(scheduler: Any) -> Iterator[None]:
-    with _lock:
-        watch = vars(scheduler).get("step")
-        if not isinstance(watch, _WatchedStep):
-            watch = vars(scheduler)["step"] = _WatchedStep(scheduler, watch)
-        watch.users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            watch.users -= 1
-            if not watch.users:
-                del vars(scheduler)["step"]
-                if watch.shadowed:
-                    vars(scheduler)["step"] = watch.shadowed

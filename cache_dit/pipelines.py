@@ -38,7 +38,7 @@ def is_pipeline(target: Any) -> bool:
 def attach(pipe: Any, layer: Layer, handler: Handler) -> None:
     """Send every call of this pipeline through `handler`. Copies of the pipeline keep it if `handler.portable`."""
     if _HANDLERS not in vars(pipe):
-        pipe.__class__ = _gated_class(type(pipe))
+        pipe.__class__ = _gated_class(own_class(pipe))
     vars(pipe)[_HANDLERS] = {**vars(pipe).get(_HANDLERS, {}), layer: handler}
 
 
@@ -48,21 +48,29 @@ def detach(pipe: Any, layer: Layer) -> None:
     vars(pipe)[_HANDLERS] = {other: handler for other, handler in vars(pipe)[_HANDLERS].items() if other != layer}
     if not vars(pipe)[_HANDLERS]:
         del vars(pipe)[_HANDLERS]
-        pipe.__class__ = vars(type(pipe)).get("_ungated_class", type(pipe))
+        pipe.__class__ = own_class(pipe)
 
 
 def attached(pipe: Any, layer: Layer) -> Handler | None:
     return vars(pipe).get(_HANDLERS, {}).get(layer)
 
 
+def namesake(cls: type, **members: Any) -> type:
+    """A subclass that passes for `cls`. Giving it to one instance changes no other."""
+    same = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(cls)(cls.__name__, (cls,), same | members | {"_own_class": cls})
+
+
+def own_class(instance: Any) -> type:
+    """The class that `instance` had before it was given a namesake."""
+    return vars(type(instance)).get("_own_class", type(instance))
+
+
 @functools.cache
 def _gated_class(cls: type) -> type:
     """`pipe(...)` looks `__call__` up on the class, so the instance gets a subclass of the same name."""
-    if "_ungated_class" in vars(cls):
-        return cls
-    original = cls.__call__
 
-    @functools.wraps(original)
+    @functools.wraps(cls.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return chain(self, vars(self).get(_HANDLERS, {}).get, functools.partial(cls.__call__, self))(*args, **kwargs)
 
@@ -71,8 +79,7 @@ def _gated_class(cls: type) -> type:
         kept = {layer: h for layer, h in state.pop(_HANDLERS, {}).items() if getattr(h, "portable", False)}
         return _blank, (cls, bool(kept)), state | ({_HANDLERS: kept} if kept else {})
 
-    same = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(cls)(cls.__name__, (cls,), same | {"__call__": call, "__reduce_ex__": reduce, "_ungated_class": cls})
+    return namesake(cls, __call__=call, __reduce_ex__=reduce)
 
 
 def _blank(cls: type, gated: bool) -> Any:

@@ -14,6 +14,8 @@ from cache_dit.logger import Notes
 from cache_dit.summary import CacheStats
 
 MOST_CALLS = 16  # per step and model; beyond that, what we take for one step is a loop that we cannot see
+USUAL_CALLS = 4  # in a first step, further calls store nothing: they may be that loop, and would fill the memory
+PATIENCE = 4  # steps in a row that make the history useless, before we say so
 
 
 @dataclass(eq=False)
@@ -22,7 +24,7 @@ class Branch:
 
     model: str
     position: int
-    conditions: Conditions = field(default_factory=Conditions)
+    conditions: Conditions
     memory: dict[Any, Any] = field(default_factory=dict)  # the cache's; emptied when it no longer applies
 
 
@@ -64,10 +66,21 @@ class Policy(Protocol):
     def start(self, run: "Run") -> Cache: ...
 
 
+def other_cache(model: Module) -> str | None:
+    """The name of one of diffusers' own caches, if `model` has one. They are its only hooks that keep state."""
+    if config := getattr(trees.unwrapped(model), "_cache_config", None):
+        return type(config).__name__
+    hooks = (
+        hook for part in model.modules() for hook in getattr(vars(part).get("_diffusers_hook"), "hooks", {}).values()
+    )
+    return next((type(hook).__name__ for hook in hooks if hook._is_stateful), None)
+
+
 class Run:
     """Sorts model calls into steps and branches. Subclasses know where a step ends."""
 
     steps: int | None = None  # in the current loop, once known
+    fixed_prompt = False  # see `Conditions`
 
     def __init__(self, policy: Policy, notes: Notes) -> None:
         self.step = 0  # within the current loop
@@ -76,6 +89,8 @@ class Run:
         self.exact = False
         self._notes, self._said = notes, dict[str, None]()
         self._earlier_steps = 0
+        self._upset: str | None = None  # what made the history useless in this step
+        self._upsets = 0  # such steps in a row
         self._work: dict[str, list[tuple[int, float]]] = defaultdict(list)
         self._peak: dict[str, int] = defaultdict(int)
         self.cache = policy.start(self)
@@ -94,8 +109,14 @@ class Run:
         latents = next(iter(trees.tensors(call.arguments).values()), None)
         if latents is not None and latents.requires_grad and torch.is_grad_enabled():
             self.give_up("the latents need gradients, which a skipped call does not have")
+        if model not in self._work and (other := other_cache(call.target)):
+            self.give_up(f"the {model} has been given diffusers' own {other}")
         branch = self._branch(model, call)
         output, work = self.cache.call(call, branch) if branch else (call(), 1.0)
+        if branch and work:
+            self._drop(branch, branch.conditions.written(call.arguments))
+            if branch.position >= USUAL_CALLS and not self.total_steps:
+                branch.memory.clear()
         self._work[model].append((self.total_steps, work))
         held = sum(item.nbytes for b in self.branches.values() if b.model == model for item in b.memory.values())
         self._peak[model] = max(self._peak[model], held + self.cache.nbytes())
@@ -103,25 +124,36 @@ class Run:
 
     def assist(self, model: str, call: Call) -> Any:
         self.advance(call)
-        branch = self._branch(model, call)
+        branch = self._branch(model, call, feeds_others=True)
         return self.cache.assist(call, branch) if branch else call()
 
-    def _branch(self, model: str, call: Call) -> Branch | None:
+    def _branch(self, model: str, call: Call, feeds_others: bool = False) -> Branch | None:
         position = sum(branch.model == model for branch in self.calls)
         if position >= MOST_CALLS:
             self.give_up(f"the {model} is called over {MOST_CALLS} times with no step of the scheduler in between")
         if self.exact:
             return None
-        branch = self.branches.setdefault((model, position), Branch(model, position))
-        if branch.conditions.changed(call.arguments):
-            branch.memory.clear()
+        branch = self.branches.setdefault((model, position), Branch(model, position, Conditions(self.fixed_prompt)))
+        change = branch.conditions.changed(call.target, call.arguments)
+        self._drop(branch, change)
+        if change and feeds_others:
+            self.forget()
         self.calls.append(branch)
         return branch
+
+    def _drop(self, branch: Branch, reason: str | None) -> None:
+        if reason:
+            branch.memory.clear()
+            self._upset = self._upset or f"the {branch.model} has to run when {reason}"
 
     def next_step(self) -> None:
         for branch in self.branches.values():
             if branch not in self.calls:
                 branch.memory.clear()
+        self._upsets = self._upsets + 1 if self._upset else 0
+        if self._upsets == PATIENCE:
+            self.say(f"Little is skipped: {self._upset}, which happens at every step.")
+        self._upset = None
         self.step, self.calls = self.step + 1, []
 
     def restart(self) -> None:
@@ -130,8 +162,9 @@ class Run:
         self.step, self.calls, self.branches = 0, [], {}
         self.cache.restart()
 
-    def forget(self) -> None:
+    def forget(self, reason: str | None = None) -> None:
         """The model or its conditioning has changed, so nothing stored may be used."""
+        self._upset = self._upset or (reason and f"the model has to run when {reason}")
         for branch in self.branches.values():
             branch.memory.clear()
 

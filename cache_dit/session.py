@@ -12,7 +12,7 @@ from cache_dit import gates, pipelines, trees
 from cache_dit.gates import Call, Layer
 from cache_dit.logger import Notes
 from cache_dit.loop import PipelineRun
-from cache_dit.run import CountedRun, Policy
+from cache_dit.run import CountedRun, Policy, other_cache
 from cache_dit.summary import CacheStats
 
 BARE = "transformer"  # the name that a bare model goes by
@@ -93,9 +93,9 @@ def prepare(target: Any, policy: Policy, steps: int | None = None, calls_per_ste
     """Check that `policy` fits `target`, which is not changed. A pipeline needs neither count."""
     models = pipelines.denoisers(target)
     for name, model in models.items():
-        if config := getattr(trees.unwrapped(model), "_cache_config", None):
+        if other := other_cache(model):
             raise ValueError(
-                f"the {name} already has diffusers' own {type(config).__name__}; call its disable_cache() first"
+                f"the {name} already has diffusers' own {other}; remove it first, with its disable_cache()"
             )
     policy.check(models)
     return PipelineSession(policy) if pipelines.is_pipeline(target) else ModelSession(policy, steps, calls_per_step)

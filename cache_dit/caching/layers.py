@@ -1,5 +1,6 @@
 """The layer cache: chosen layers run every few steps, and are reused or forecast in between."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from cache_dit import blocks, checks, trees
+from cache_dit import blocks, checks, gates, trees
 from cache_dit.caching import inside
 from cache_dit.caching.forecast import History
 from cache_dit.caching.shelf import Forecaster, Outputs, Reuse, Shelf
@@ -60,7 +61,8 @@ class LayerCache:
             if not matches or model in matches:
                 raise ValueError(f"layers={choice!r} matches no layer inside {type(model).__name__}")
             found += matches
-        return list(dict.fromkeys(found))
+        nested = {part for layer in found for child in layer.children() for part in child.modules()}
+        return [layer for layer in dict.fromkeys(found) if layer not in nested]
 
     def check(self, models: dict[str, Module]) -> None:
         for model in models.values():
@@ -99,11 +101,13 @@ class _Layers(Cache):
         shares, config, step = self.shares[branch.model], self.policy.config, self.run.step
         due = step < config.warmup_steps or step % config.interval == 0
         upcoming = list(branch.memory.values())  # in the order of their calls
-        following = dict(zip(upcoming, upcoming[1:], strict=False))
+        following = dict(itertools.pairwise(upcoming))
         turns: Counter[Module] = Counter()
         skipped: set[Module] = set()
 
         def handle(inner: Call) -> Any:
+            if not turns and gates.set_aside():
+                self.run.say("Compiled graphs around cached layers are set aside; the other policies keep them.")
             turns[inner.target] += 1
             key = inner.target, turns[inner.target]
             if due or key not in branch.memory:
@@ -119,9 +123,9 @@ class _Layers(Cache):
                 shelf.prefetch()
             return output
 
-        output = inside.run_with(call, dict.fromkeys(shares, handle))
+        output = inside.run_with(call, dict.fromkeys(shares, handle), compile_parts=False)
         if not turns:
-            self.run.say(f"Nothing is skipped: no call reaches layers={config.layers!r}. Are they in a compiled block?")
+            self.run.say(f"Nothing is skipped: no call reaches layers={config.layers!r}.")
         return output, 1 - sum(shares[layer] for layer in skipped)
 
     def report(self, model: str, stats: CacheStats) -> list[CacheStats]:

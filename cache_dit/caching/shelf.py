@@ -1,7 +1,7 @@
 """Where a cache keeps activations between steps: on their device, or in pinned host memory."""
 
 import functools
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, Protocol
 
 import torch
@@ -121,16 +121,22 @@ class Outputs:
         self._new = forecaster
         self._outline: Any = None
         self._forecasters: dict[trees.Path, Forecaster] = {}
+        self._borrowed: dict[trees.Path, torch.Tensor] = {}
 
-    def record(self, step: int, output: Any) -> None:
-        if shapes(output) != shapes(self._outline):
-            self._forecasters = {path: self._new() for path in trees.tensors(output)}
+    def record(self, step: int, output: Any, borrowed: Iterable[torch.Tensor] = ()) -> None:
+        """Any of the `borrowed` tensors in `output` belongs to the caller, and is handed back as it is."""
+        theirs, tensors = set(map(id, borrowed)), trees.tensors(output)
+        self._borrowed = {path: tensor for path, tensor in tensors.items() if id(tensor) in theirs}
+        own = [path for path in tensors if path not in self._borrowed]
+        if shapes(output) != shapes(self._outline) or own != list(self._forecasters):
+            self._forecasters = {path: self._new() for path in own}
         self._outline = outline(output)
-        for path, tensor in trees.tensors(output).items():
-            self._forecasters[path].record(step, tensor)
+        for path in own:
+            self._forecasters[path].record(step, tensors[path])
 
     def forecast(self, step: int) -> Any:
-        return trees.map_tensors(lambda path, _: self._forecasters[path].forecast(step), self._outline)
+        values = self._borrowed | {path: forecaster.forecast(step) for path, forecaster in self._forecasters.items()}
+        return trees.map_tensors(lambda path, _: values[path], self._outline)
 
     @property
     def nbytes(self) -> int:

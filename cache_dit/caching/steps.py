@@ -1,6 +1,7 @@
 """The default policy: skip whole steps on a schedule made before the loop, and forecast them."""
 
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.nn import Module
 
 from cache_dit import trees
 from cache_dit.caching.forecast import History
-from cache_dit.caching.shelf import Outputs
+from cache_dit.caching.shelf import Outputs, Reuse, Shelf
 from cache_dit.caching.trajectory import Trajectory
 from cache_dit.gates import Call
 from cache_dit.loop import PipelineRun
@@ -27,14 +28,6 @@ class StepCache:
         return _Steps(run, self.source)
 
 
-@dataclass
-class _LastOutput:
-    """A ControlNet's output, which its pipeline holds anyway. Only a call that is computed out of turn reads it."""
-
-    value: Any
-    nbytes = 0
-
-
 class _Steps(Cache):
     """On a skipped step each branch gets a forecast of its own, and the scheduler a better one of the guided output."""
 
@@ -49,21 +42,23 @@ class _Steps(Cache):
         self.guidance: Any = None  # how the last step combined its calls
         self.unsteady = False  # whether that differed from the step before
         self.due = -1  # a step that must be computed, whatever the schedule
-        self.skipped = self.missed = 0
 
     def call(self, call: Call, branch: Branch) -> tuple[Any, float]:
         if self._skips(branch):
             return branch.memory["output"].forecast(self.run.step), 0.0
         output = call()
-        branch.memory.setdefault("output", Outputs(History)).record(self.run.step, output)
+        branch.memory.setdefault("output", Outputs(History)).record(self.run.step, output, _stores(call))
         if not trees.tensors(output):
             self.run.give_up(f"the {branch.model} returns a {type(output).__name__}, in which we find no tensor")
         return output, 1.0
 
     def assist(self, call: Call, branch: Branch) -> Any:
-        if not self._skips(branch):
-            branch.memory["output"] = _LastOutput(call())
-        return branch.memory["output"].value
+        """Pipelines may work on a ControlNet's output, but only a call that is computed out of turn depends on it."""
+        if self._skips(branch):
+            return branch.memory["output"].forecast(self.run.step)
+        output = call()
+        branch.memory.setdefault("output", Outputs(lambda: Reuse(Shelf()))).record(self.run.step, output)
+        return output
 
     def _skips(self, branch: Branch) -> bool:
         run = self.run
@@ -74,8 +69,6 @@ class _Steps(Cache):
         if len(run.calls) == 1:
             self.surprised = False
             self.skipping = self.computed is not None and run.step not in self.computed and run.step != self.due
-            self.skipped += self.skipping and bool(branch.memory)
-            self.missed += self.skipping and not branch.memory
         if not branch.memory:
             self.surprised = True
             self.skipping = self.skipping and len(run.calls) > 1
@@ -94,14 +87,13 @@ class _Steps(Cache):
         if self.skipping:  # with no history of this guidance, the branches' own forecasts have to do
             return trajectory.forecast(run.step, sample) if trajectory.nbytes else output
         output = trajectory.correct(run.step, output, sample)
-        if scheduler is run.pipe.scheduler and run.step in trajectory.errors:
+        if scheduler is run.scheduler and run.step in trajectory.errors:
             self.errors[run.total_steps] = trajectory.errors[run.step]
         return output
 
     def _compare_guidance(self, run: PipelineRun) -> None:
         """The guided output's history holds only while the same calls are combined in the same way."""
-        scales = [value for name, value in vars(run.pipe).items() if "guidance_scale" in name or "cfg_scale" in name]
-        guidance = run.calls, [scale for scale in scales if not trees.tensors(scale)]
+        guidance = run.calls, _guidance_settings(run.pipe, run.step)
         changed = run.step > 0 and (self.surprised or guidance != self.guidance)
         if changed:
             for trajectory in self.trajectories.values():
@@ -115,15 +107,15 @@ class _Steps(Cache):
     def _trajectory(self, run: PipelineRun, scheduler: Any) -> Trajectory | None:
         if scheduler not in self.trajectories and run.steps and not run.step:
             model = next(run.models[branch.model] for branch in run.calls if branch.model in run.models)
-            trajectory = self.source.follow(trees.unwrapped(model), scheduler, run.start, run.steps, run.say)
+            trajectory = self.source.follow(
+                trees.unwrapped(model), scheduler, run.start, run.steps, run.say, run.step_arguments
+            )
             self.trajectories[scheduler] = trajectory
-            if scheduler is run.pipe.scheduler:
-                self.computed = trajectory.computed
+            if scheduler is run.scheduler:
+                self.computed = _across(trajectory.computed, run.handover(), run.steps)
         return self.trajectories.get(scheduler)
 
     def restart(self) -> None:
-        if self.missed > self.skipped:
-            self.run.say("Most steps were computed: the model's conditioning or settings change from step to step.")
         self.computed, self.trajectories, self.due = None, {}, -1
 
     def nbytes(self) -> int:
@@ -134,3 +126,30 @@ class _Steps(Cache):
         errors = torch.stack([self.errors[step] for step in steps]).tolist() if steps else []  # one sync, after the run
         options = {"name": model, "speedup": self.source.speedup}
         return [replace(stats, cache_options=options, forecast_errors=dict(zip(steps, errors, strict=True)))]
+
+
+def _stores(call: Call) -> list[torch.Tensor]:
+    """The tensors in containers that a model is given beside its latents. It may hand such a K/V cache back."""
+    return [t for path, t in trees.tensors(list(call.arguments.values())[1:]).items() if len(path) > 1]
+
+
+def _guidance_settings(pipe: Any, step: int) -> list[Any]:
+    """How a pipeline, or a modular one's guider, says that it combines a step's calls."""
+    guider = getattr(pipe, "guider", None)
+    settings = [*vars(pipe).items(), *getattr(guider, "__dict__", {}).items()]
+    scales = [value for name, value in settings if "scale" in name and isinstance(value, Real)]
+    return [*scales, step < getattr(guider, "zero_init_steps", 0)]
+
+
+def _across(computed: frozenset[int], handover: int | None, steps: int) -> frozenset[int]:
+    """The same number of steps, with the nearest ones moved to where a second model starts with no history."""
+    if handover is None:
+        return computed
+    needed = [step for step in (handover, handover - 1, handover + 1) if step < steps][: max(1, len(computed) // 3)]
+    kept = set(computed)
+    for step in needed:
+        spare = kept - {0, *needed}
+        if step not in kept and spare:
+            kept.remove(min(spare, key=lambda other: (abs(other - step), other)))
+        kept.add(step)
+    return frozenset(kept)

@@ -1,0 +1,56 @@
+"""Keep torch.compile out of our own code, and carry a user's compile settings from a model over to its blocks.
+
+What it takes is private to torch, so only this file touches it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Where torch has this counter, fullgraph=True raises if a call runs no graph, as a skipped call does not. -1 is off.
+_swap_count = getattr(eval_frame, "set_fullgraph_compiled_frame_count", lambda count: -1)
+
+
+def untraced(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `torch.compile`, `method` runs as plain Python. It is given the compiler that it escaped from, or None."""
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        callback = eval_frame.set_eval_frame(None)
+        counting = bool(callback) and _swap_count(-1) >= 0
+        try:
+            return method(self, functools.partial(_resumed, callback) if callback else None, args, kwargs)
+        finally:
+            if counting:
+                _swap_count(1)
+            eval_frame.set_eval_frame(callback)
+
+    return call
+
+
+@functools.cache
+def exempt(function: Callable[..., Any]) -> None:
+    """Needed before an `untraced` method's first call. It is not done on import, since dynamo is slow to load."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def _resumed(callback: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = eval_frame.set_eval_frame(callback)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            eval_frame.set_eval_frame(before)
+
+    return call
+
+
+def compiler_of(compiled: Callable[..., Any]) -> Compiler | None:
+    """What made this result of `torch.compile`, with its backend and options."""
+    context = inspect.getclosurevars(compiled).nonlocals.get("self") if inspect.isfunction(compiled) else None
+    return context if isinstance(context, torch._dynamo.eval_frame.OptimizeContext) else None

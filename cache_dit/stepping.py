@@ -1,0 +1,82 @@
+"""Watch a scheduler's `step` for the length of a pipeline call."""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from cache_dit import pipelines, trees
+
+# Given a scheduler and the arguments of its `step` by name: what to pass in place of the first, the model's output.
+Watcher = Callable[[Any, dict[Any, Any]], Any]
+
+_watcher: ContextVar[Watcher | None] = ContextVar("cache_dit_watcher", default=None)
+_users: Counter[int] = Counter()
+_lock = threading.Lock()
+
+
+class _Step:
+    """A data descriptor, so that it also stands in front of a `step` that a user has put on the instance."""
+
+    def __init__(self, cls: Any) -> None:
+        self.cls = cls
+
+    def __get__(self, scheduler: Any, owner: type | None = None) -> Any:
+        if scheduler is None:
+            return self.cls.step
+        step = vars(scheduler).get("step") or self.cls.step.__get__(scheduler)
+
+        @functools.wraps(step)  # pipelines look in its signature for `generator` and `eta`
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            watcher = _watcher.get()
+            with watching(None):  # a `step` that calls another is still one step, and the watcher may try copies out
+                if watcher:
+                    arguments = trees.by_name(self.cls.step, args, kwargs)
+                    output = watcher(scheduler, arguments)
+                    if args:
+                        args = (output, *args[1:])
+                    else:
+                        kwargs[next(iter(arguments))] = output
+                return step(*args, **kwargs)
+
+        return watched
+
+    def __set__(self, scheduler: Any, step: Any) -> None:
+        vars(scheduler)["step"] = step
+
+    def __delete__(self, scheduler: Any) -> None:
+        del vars(scheduler)["step"]
+
+
+@functools.cache
+def _watched_class(cls: type) -> type:
+    """The watch is on the class, so that it follows copies: LTX-2 makes one for audio, and tiling one for each tile."""
+    return pipelines.namesake(cls, step=_Step(cls), __reduce_ex__=lambda self, _: (_blank, (cls,), vars(self)))
+
+
+def _blank(cls: type) -> Any:
+    return object.__new__(_watched_class(cls) if _watcher.get() else cls)
+
+
+@contextmanager
+def watching(watcher: Watcher | None, schedulers: Iterable[Any] = ()) -> Iterator[None]:
+    """Show this thread's steps of `schedulers`, and of their copies, to `watcher`. None hides them from any other."""
+    schedulers = list(schedulers)
+    with _lock:
+        for scheduler in schedulers:
+            scheduler.__class__ = _watched_class(pipelines.own_class(scheduler))
+        _users.update(map(id, schedulers))
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+        with _lock:
+            for scheduler in schedulers:
+                _users[id(scheduler)] -= 1
+                if not _users[id(scheduler)]:
+                    del _users[id(scheduler)]
+                    scheduler.__class__ = pipelines.own_class(scheduler)
