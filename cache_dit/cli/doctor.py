@@ -93,7 +93,8 @@ def _build(source: str) -> dict[str, nn.Module]:
     configs = {"transformer": config}
     if "scheduler" in config:  # a pipeline lists each part as [library, class], or as [null, null] if it has none
         names = [name for name, part in config.items() if pipelines._DENOISER.fullmatch(name) and part and part[-1]]
-        configs = {name: loading.read_config(source, f"{name}/{loading.CONFIG}") for name in names}
+        # The earliest pipelines have no subfolders.
+        configs = {name: loading.read_config(source, f"{name}/{loading.CONFIG}", loading.CONFIG) for name in names}
     if not configs:
         raise CommandError(f"{source} has no transformer or unet")
     classes = {name: loading.class_of(config) for name, config in configs.items()}

@@ -44,7 +44,7 @@ def _locate(model: str, name: str) -> Path:
         if type(error).__name__ in ("EntryNotFoundError", "RemoteEntryNotFoundError"):
             return Path(model, name)
         raise CommandError(
-            f"{model} is not a folder, and the hub does not give it ({type(error).__name__});"
+            f"{model} is not a folder, and the hub does not give its {name} ({type(error).__name__});"
             " check the name, the connection and, for a gated model, your login"
         ) from error
 
