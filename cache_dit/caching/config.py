@@ -127,10 +127,10 @@ def settled(config: BasicCacheConfig) -> BasicCacheConfig:
     if isinstance(config.residual_diff_threshold, torch.Tensor):
         config.residual_diff_threshold = config.residual_diff_threshold.item()
     for name, value in config.as_dict().items():
-        if value is not None and (name in _LEAST or name.endswith("threshold")):
+        if name.startswith(("enable_", "cfg_", "force_reduce_")):
+            checks.one_of(name, value, (True, False, None))
+        elif value is not None and (name in _LEAST or name.endswith(("threshold", "ratio"))):
             checks.number(name, value, _LEAST.get(name, 0), whole=name in _LEAST)
-    for name in ("enable_separate_cfg", "cfg_compute_first", "cfg_diff_compute_separate"):
-        checks.one_of(name, getattr(config, name), (True, False, None))
     if (policy := config.steps_computation_policy) in ("none", "slow", "medium", "fast", "ultra"):  # SGLang does this
         warnings.warn(f"steps_computation_policy={policy!r} names a mask, not a policy; using 'dynamic'", stacklevel=2)
         config.steps_computation_policy = "dynamic"

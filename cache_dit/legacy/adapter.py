@@ -13,6 +13,7 @@ from torch.nn import Module, ModuleList
 from cache_dit import blocks, pipelines, session, trees
 from cache_dit.caching.cut import Wiring
 from cache_dit.caching.dbcache import layout
+from cache_dit.caching.rules import CachedContextManager
 from cache_dit.logger import init_logger
 
 logger = init_logger(__name__)
@@ -156,6 +157,8 @@ class BlockAdapter:
 
     def _adopt(self, normalized: "BlockAdapter") -> "BlockAdapter":
         """What `enable_cache` returns, once the cache is on."""
+        for model in normalized.transformer:  # servers look for it there, also under a pipeline
+            vars(trees.unwrapped(model)).setdefault("_context_manager", CachedContextManager())
         if self.auto:
             return normalized
         vars(self).update(vars(normalized))

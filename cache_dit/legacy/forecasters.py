@@ -8,6 +8,11 @@ from cache_dit.caching.forecast import weighted_sum
 from cache_dit.caching.shelf import Shelf
 
 
+def _combine(*terms: tuple[float, torch.Tensor]) -> torch.Tensor:
+    weights, tensors = zip(*terms, strict=True)
+    return weighted_sum(weights, tensors).to(tensors[0].dtype)
+
+
 class _Shelved:
     def __init__(self, shelf: Shelf) -> None:
         self.shelf = shelf
@@ -16,10 +21,6 @@ class _Shelved:
     @property
     def nbytes(self) -> int:
         return self.shelf.nbytes
-
-    def combine(self, weights: dict[object, float]) -> torch.Tensor:
-        tensors = [self.shelf[key] for key in weights]
-        return weighted_sum(weights.values(), tensors).to(tensors[0].dtype)
 
     def slopes_are_due(self) -> bool:
         """The first steps change too fast for a slope between them to hold."""
@@ -42,7 +43,7 @@ class TaylorSeer(_Shelved):
 
     def forecast(self, step: int) -> torch.Tensor:
         ahead = step - self.steps[-1]
-        return self.combine({order: ahead**order / math.factorial(order) for order in self.shelf})
+        return _combine(*((ahead**order / math.factorial(order), term) for order, term in self.shelf.items()))
 
 
 class FoCa(_Shelved):
@@ -55,12 +56,13 @@ class FoCa(_Shelved):
         self._push("any", tensor)
 
     def forecast(self, step: int) -> torch.Tensor:
-        weights: dict[object, float] = {"computed": 1.0}
+        shelf = self.shelf
+        terms = [(1.0, last := shelf["computed"])]
         if len(self.steps) > 1:
             ahead = step - self.steps[-1]
-            k = ahead / 2 if ahead <= 3 else 4.5 / ahead
-            weights = {"computed": 1 + k, "computed before": -k, "any": k, "any before": -k}
-        value = self.combine(weights)
+            change = (last - shelf["computed before"]) + (shelf["any"] - shelf["any before"])
+            terms.append((ahead / 2 if ahead <= 3 else 4.5 / ahead, change))
+        value = _combine(*terms)
         self._push("any", value.clone())
         return value
 
@@ -88,7 +90,7 @@ class DMD(_Shelved):
     def forecast(self, step: int) -> torch.Tensor:
         last = self.steps[-1]
         if not self.slopes_are_due():
-            return self.combine({last: 1.0})
+            return self.shelf[last].clone()
         gap = last - self.steps[-2]
         ahead = (step - last) / gap
         even = [last]
@@ -97,7 +99,7 @@ class DMD(_Shelved):
                 break
             even.insert(0, earlier)
         if len(even) < 4:
-            return self.combine({last: 1 + ahead, last - gap: -ahead})
+            return _combine((1 + ahead, self.shelf[last]), (-ahead, self.shelf[last - gap]))
         values = torch.stack([self.shelf[known] for known in even], dim=-1)
         items = values.flatten(1, -2) if values.ndim > 2 else values[None]  # [batch, elements, time]
         forecasts = [self._extend(item.double(), ahead) for item in items]

@@ -24,9 +24,6 @@ class DBPruneConfig(BasicCacheConfig):
     force_reduce_calibrator_vram: bool = False
 
     def _check(self) -> None:
-        checks.number("dynamic_prune_threshold_relax_ratio", self.dynamic_prune_threshold_relax_ratio, 0)
-        for name in ("enable_dynamic_prune_threshold", "force_reduce_calibrator_vram"):
-            checks.one_of(name, getattr(self, name), (True, False))
         if not isinstance(self.non_prune_block_ids, list | tuple | set | range):
             raise TypeError(f"non_prune_block_ids must be a list; got {self.non_prune_block_ids!r}")
         for block in self.non_prune_block_ids:
