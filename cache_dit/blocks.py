@@ -56,7 +56,8 @@ def _lists(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, list[nn.M
         members = list(child.children())
         is_list = isinstance(child, nn.ModuleList | nn.Sequential | nn.ModuleDict)
         if is_list and members and all(_is_block(member) for member in members):
-            yield prefix + name, members
+            # A path that ends at a Sequential names one block, since it can be called.
+            yield prefix + name + (".*" if isinstance(child, nn.Sequential) else ""), members
         else:
             yield from _lists(child, f"{prefix}{name}.")
 

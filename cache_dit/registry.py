@@ -30,7 +30,8 @@ def register(
     """Say where a model class keeps its blocks, and how it shards. Subclasses inherit both.
 
     `cls_or_name` is the class or its name; leave it out to decorate a class. `blocks` is a path (see
-    `find_submodules`), or a list of paths that run one after another. `cp_plan` has the form of diffusers' `_cp_plan`.
+    `find_submodules`), or a list of paths that run one after another. `cp_plan` has the form of diffusers' `_cp_plan`;
+    only `backend="native"` needs one.
     """
     if blocks is None and cp_plan is None:
         raise TypeError("register needs blocks= or cp_plan=, as in register(MyTransformer, blocks='layers.*')")

@@ -75,6 +75,11 @@ def test_a_class_from_outside_diffusers_needs_no_registration():
     assert_skips_and_agrees(Homemade(), {"x": torch.randn(2, 3, 8), "t": torch.tensor(0.5)})
 
 
+def test_blocks_may_be_held_in_a_sequential():
+    model = nn.Sequential(nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4))))
+    assert_skips_and_agrees(model, {"input": torch.randn(2, 3, 8)})
+
+
 @torch.no_grad()
 def test_a_model_with_no_valid_cut_runs_exactly_and_gives_the_reason_once(caplog):
     model, x = Homemade(dense=True), torch.randn(2, 3, 8)
