@@ -5,6 +5,7 @@ python -m benchmarks.parallel_zoo [CLASS ...] [--ranks 2 3 4]
 
 import argparse
 import functools
+from collections import Counter
 
 import diffusers
 import torch
@@ -28,22 +29,25 @@ def outcomes(model, inputs, expected, size, rank):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("classes", nargs="*", default=[name for name in zoo.MODELS if hasattr(diffusers, name)])
+    parser.add_argument(
+        "classes", nargs="*", default=[name for name in zoo.MODELS | zoo.BEYOND if hasattr(diffusers, name)]
+    )
     parser.add_argument("--ranks", nargs="+", type=int, choices=LAYOUTS, default=list(LAYOUTS))
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
-    verdicts = []
+    verdicts = {}
     for name in args.classes:
         model, inputs = zoo.build(name)
         work = functools.partial(outcomes, model, inputs, model(**inputs))
         found = [x for size in args.ranks for rank in on_ranks(size, functools.partial(work, size)) for x in rank]
         worst = max((x for x in found if isinstance(x, float)), default=0)
         reason = next((x for x in found if isinstance(x, str)), None)
-        verdicts.append("WRONG" if worst > 1e-4 else "refused" if reason else "matches")
-        print(f"{name:45} {verdicts[-1]:8} {reason or f'{worst:.0e}'}", flush=True)
-    print(", ".join(f"{verdicts.count(verdict)} {verdict}" for verdict in ("matches", "refused", "WRONG")))
-    raise SystemExit("WRONG" in verdicts)
+        verdicts[name] = "WRONG" if worst > 1e-4 else "refused" if reason else "matches"
+        print(f"{name:45} {verdicts[name]:8} {reason or f'{worst:.0e}'}", flush=True)
+    for title, names in {"the zoo": zoo.MODELS, "beyond it": zoo.BEYOND}.items():
+        print(f"{title}: {dict(Counter(verdicts[name] for name in names if name in verdicts))}")
+    raise SystemExit("WRONG" in verdicts.values())
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from cache_dit import blocks, gates, pipelines, trees
 from cache_dit.gates import Layer
 from cache_dit.logger import init_logger
 from cache_dit.parallel import inspection
-from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig, check_size
+from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig, check_sizes
 from cache_dit.parallel.handlers import ParallelModel, ParallelPipeline
 from cache_dit.parallel.mesh import Mesh, find_group, pick_ulysses_size
 from cache_dit.parallel.watch import Unshardable
@@ -36,8 +36,7 @@ def enable_parallelism(
     `group`. With neither size, both are picked. `backend="native"` hands the job to diffusers, with `cp_plan` if
     given. Enabling again replaces the settings.
     """
-    check_size("ulysses_size", ulysses_size)
-    check_size("ring_size", ring_size)
+    check_sizes(ulysses_size=ulysses_size, ring_size=ring_size)
     config = ParallelismConfig(backend, ulysses_size=2, cp_plan=cp_plan)  # checks all but the sizes
     config.ulysses_size, config.ring_size = ulysses_size, ring_size
     apply_config(pipe, config, mesh, group)
@@ -49,12 +48,12 @@ def apply_config(target: Any, config: ParallelismConfig, mesh: Any = None, group
     if not isinstance(config, ParallelismConfig):
         raise TypeError(f"parallelism_config must be a ParallelismConfig; got {config!r:.80}")
     config._refuse_unsupported()
-    models = list(dict.fromkeys(map(trees.unwrapped, pipelines.denoisers(target).values())))
+    models = inspection.models_of(target)
     group = find_group(mesh, group)
     size = 1 if group is None else group.size()
     if size > 1:  # before the other checks, so that no rank fails alone and leaves the rest waiting
-        what = f"{[type(model).__name__ for model in models]} with {config.strify() or 'no sizes'}, {config.backend}"
-        Mesh(group).agree(what, inspection.weight_samples(models))
+        settings = f"{config.strify() or 'no sizes'}, {config.backend}, {config.attention_backend}"
+        Mesh(group).agree(f"{settings} for {inspection.outline(models)}", inspection.weight_samples(models))
     config = _with_sizes(config, models[0], mesh, group)
     if size == 1:
         logger.warning("There is one rank, so nothing is shared out. Start several with torchrun.")
@@ -65,7 +64,7 @@ def apply_config(target: Any, config: ParallelismConfig, mesh: Any = None, group
     for model, handler in handlers.items():
         gates.attach(model, Layer.PARALLEL, handler)
     if pipelines.is_pipeline(target):
-        pipelines.attach(target, Layer.PARALLEL, ParallelPipeline(config, ranks, mesh))
+        pipelines.attach(target, Layer.PARALLEL, ParallelPipeline(models, config, ranks, mesh))
     else:  # we will not see its pipeline's calls begin
         ranks.share_randomness()
 
@@ -91,8 +90,8 @@ def _with_sizes(config: ParallelismConfig, model: Module, mesh: Any, group: Any)
 
 def disable_parallelism(pipe: Any) -> None:
     """Restore the one-process behaviour, bit for bit. Harmless if it is off; a cache and the process group stay."""
-    for model in pipelines.denoisers(pipe).values():
-        gates.detach(trees.unwrapped(model), Layer.PARALLEL)
+    for model in inspection.models_of(pipe):
+        gates.detach(model, Layer.PARALLEL)
     if pipelines.is_pipeline(pipe):
         pipelines.detach(pipe, Layer.PARALLEL)
 

@@ -1,7 +1,6 @@
 """Run a model's blocks on this rank's share of the tokens, exchanging inside their attention."""
 
 import functools
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -31,22 +30,21 @@ class ShardedBlocks:
 
     def __init__(self, model: Module, config: ParallelismConfig, mesh: Mesh) -> None:
         inspection.check_backend(config.attention_backend or "native")
-        with inspection.attention_backend(model, config.attention_backend):
-            inspection.check_model(model)
-        self.mesh, self.notes = mesh, Notes()
+        inspection.check_model(model)
+        self.mesh, self.notes, self.paths = mesh, Notes(), list(blocks.find_stacks(model))
         self.plans: dict[Any, BlockPlan] = {}
         if config.cp_plan is not None:
             self.notes.say("cp_plan is for backend='native' only; this backend works out what to split.")
 
     def __call__(self, call: Call) -> Any:
         model, gathers = trees.unwrapped(call.target), self.mesh.gathers
-        members = blocks.find_blocks(model)
+        members = [block for path in self.paths for block in blocks.blocks_at(model, path)]
         seen: dict[Any, Split] = {}
         with gated(Layer.PARALLEL, dict.fromkeys(members, functools.partial(self.run_block, seen))):
             result = gathered(call())
         name = type(model).__name__
         if not seen:
-            self.notes.say(f"Nothing is shared out: no call reaches the blocks of {name}. Compile them, not the model.")
+            self.notes.say(f"Nothing is shared out: no call reaches the blocks of {name}.")
         elif self.mesh.gathers - gathers > max(4, len(members) // 2):
             self.notes.say(f"{name} gathers its tokens between blocks, which costs time; the result is right.")
         return result
@@ -66,13 +64,15 @@ class ShardedBlocks:
                 seen[x.shape] = plan.outputs[path]
             return x
 
+        if gates.set_aside() and not gates.is_compiled(call.target):
+            self.notes.say("A model compiled as a whole runs uncompiled when sharded; use compile_repeated_blocks().")
         block, arguments = trees.unwrapped(call.target), trees.map_tensors(as_before, call.arguments)
         plan = self.plan(call, arguments)
         args, kwargs = _as_called(call, share_of(arguments, plan.inputs, self.mesh.share))
         mode = _Intercept()
         # A layer cache may skip one attention and run the next, so each says which it is. Compiled, none is skipped.
         entries = {} if gates.is_compiled(call.target) else plan.entries
-        markers = {block.get_submodule(name): functools.partial(mode.resume, at) for name, at in entries.items()}
+        markers = {block.get_submodule(name): functools.partial(mode.keep_count, *at) for name, at in entries.items()}
         token = _running.set((self.mesh, plan, arguments))
         try:
             with gated(Layer.PARALLEL, markers), mode:
@@ -94,17 +94,18 @@ def plan_block(call: Call, given: Arguments, size: int) -> BlockPlan:
     """Try the block out, past any cache or compiled graph, and leave the random state as it was."""
     block = trees.unwrapped(call.target)
     inspection.check_block(block)
-    entries: dict[str, int] = {}
+    entries: dict[str, tuple[int, int]] = {}
+    states = set()
 
     def run(arguments: Arguments, watch: Watch) -> Any:
         def note(name: str, inner: Call) -> Any:
             before = watch.attentions
             result = inner()
             if watch.attentions > before:
-                seen.setdefault(name, []).append(before)
+                seen.setdefault(name, []).append((before, watch.attentions))
             return result
 
-        seen: dict[str, list[int]] = {}
+        seen: dict[str, list[tuple[int, int]]] = {}
         args, kwargs = _as_called(call, arguments)
         notes = {module: functools.partial(note, name) if name else None for name, module in block.named_modules()}
         try:
@@ -113,7 +114,10 @@ def plan_block(call: Call, given: Arguments, size: int) -> BlockPlan:
         finally:
             for group in _offload_groups(block):
                 group.onload_()
-        entries.update({name: starts[0] for name, starts in seen.items() if len(starts) == 1})
+        states.add(inspection.signature(block, {}))
+        if len(states) > 1:
+            raise Unshardable(f"counts or remembers its calls, in {type(block).__name__} or a processor of it")
+        entries.update({name: spans[0] for name, spans in seen.items() if len(spans) == 1})
         return result
 
     devices = {x.device for x in trees.tensors(given).values() if x.is_cuda}
@@ -123,12 +127,11 @@ def plan_block(call: Call, given: Arguments, size: int) -> BlockPlan:
     return plan
 
 
-def _offload_groups(block: Module) -> Iterator[Any]:
-    """Groups that the block unloads when it returns, but that an earlier block loads."""
-    for hook in getattr(vars(block).get("_diffusers_hook"), "hooks", {}).values():
-        group: Any = getattr(hook, "group", None)
-        if group and group.offload_leader is block and group.onload_leader is not block:
-            yield group
+def _offload_groups(block: Module) -> list[Any]:
+    """Groups that a run of the block unloads, but that something before it loads or prefetches."""
+    parts = set(block.modules())
+    groups = [group for group in inspection.offload_groups(block) if group.offload_leader in parts]
+    return [group for group in groups if group.onload_leader not in parts or not group.onload_self]
 
 
 def _as_called(call: Call, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
@@ -142,9 +145,11 @@ class _Intercept(TorchFunctionMode):
         super().__init__()
         self.index = 0
 
-    def resume(self, index: int, call: Call) -> Any:
-        self.index = index
-        return call()
+    def keep_count(self, first: int, end: int, call: Call) -> Any:
+        self.index = first
+        result = call()
+        self.index = end
+        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any
 
+from cache_dit import checks
+
 
 class ParallelismBackend(Enum):
     """Who does the work. Names are accepted as strings, in any letter case."""
@@ -25,11 +27,10 @@ class ParallelismBackend(Enum):
         return cls[name]
 
 
-def check_size(name: str, size: Any) -> None:
-    if size is not None and (isinstance(size, bool) or not isinstance(size, int)):
-        raise TypeError(f"{name} must be a whole number of ranks; got {size!r}")
-    if size is not None and size < 1:
-        raise ValueError(f"{name} must be at least 1; got {size}")
+def check_sizes(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if size is not None:
+            checks.number(name, size, 1, whole=True)
 
 
 @dataclass
@@ -58,8 +59,7 @@ class ParallelismConfig:
             if key.removeprefix("experimental_") not in names:
                 raise TypeError(f"parallel_kwargs has an unknown key, {key!r}")
             setattr(self, key.removeprefix("experimental_"), value)
-        for name in ("ulysses_size", "ring_size", "tp_size"):
-            check_size(name, getattr(self, name))
+        check_sizes(ulysses_size=self.ulysses_size, ring_size=self.ring_size, tp_size=self.tp_size)
         if not self.enabled():
             raise ValueError(
                 f"one of ulysses_size={self.ulysses_size}, ring_size={self.ring_size} and tp_size={self.tp_size} "

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cache_dit.parallel.mesh import Mesh
-from cache_dit.parallel.shares import Layout, Share, Span, Split, count, cut, join, resized
+from cache_dit.parallel.shares import Layout, Share, Span, Split, count, cut, resized
 
 
 def attend(
@@ -18,19 +18,23 @@ def attend(
 ) -> Tensor:
     """This rank's rows of the whole attention, from its shares of q, k and v and the whole mask."""
     row = mesh.rows[mesh.row]
-    row_spans = {rank: Share(rank, mesh.size).held(rows) for rank in row}
+    shares = [Share(rank, mesh.size) for rank in row]
 
     def key_spans(ranks: Iterable[int]) -> list[Span]:
         return [span for rank in ranks for span in Share(rank, mesh.size).owned(keys)]
 
     k, v = (mesh.share.without_copies(x, Split(-2, keys)) for x in (k, v))
-    if k.shape[1] % len(row):  # grouped heads would straddle two ranks
-        k, v = _ungrouped(k, q), _ungrouped(v, q)
-    heads = {rank: Share(column, len(row)).owned((q.shape[1],)) for column, rank in enumerate(row)}
-    mask = narrowed(narrowed(mask, 1, heads[mesh.rank]), 2, [span for rank in row for span in row_spans[rank]])
-    tokens = {rank: (count(row_spans[rank]), *[count(key_spans([rank]))] * 2) for rank in row}
-    if len(row) > 1:
-        q, k, v = _tokens_for_heads(mesh, (q, k, v), tokens)
+    heads = [Share(column, len(row)).owned((q.shape[1],)) for column in range(len(row))]
+    queries = [count(share.held(rows)) for share in shares]
+    mask = narrowed(narrowed(mask, 1, heads[mesh.column]), 2, [span for share in shares for span in share.held(rows)])
+
+    if len(row) > 1:  # from all heads of this rank's tokens to this rank's heads of the row's tokens
+        packed = torch.cat([_ungrouped(x, q).transpose(0, 1) for x in (q, k, v)], 2)  # [heads, batch, tokens, dim]
+        lengths = [(n, *[count(share.owned(keys))] * 2) for n, share in zip(queries, shares, strict=True)]
+        shapes = [(count(heads[mesh.column]), len(q), sum(three), q.shape[3]) for three in lengths]
+        parcels = mesh.trade(packed, dict(zip(row, map(count, heads), strict=True)), shapes)
+        pieces = (parcel.split_with_sizes(three, 2) for parcel, three in zip(parcels, lengths, strict=True))
+        q, k, v = (torch.cat(alike, 2).transpose(0, 1) for alike in zip(*pieces, strict=True))
 
     if not q.shape[1]:  # more ranks than heads; the rest of this column has none either
         out = q
@@ -39,38 +43,24 @@ def attend(
     else:
         out = attend_locally(q, k, v, narrowed(mask, 3, key_spans(row)), scale)
 
-    if len(row) == 1:
-        return out
-    by_rank = out.transpose(1, 2).split([tokens[rank][0] for rank in row], 1)  # [batch, tokens, heads, dim]
-    back = mesh.trade(
-        {rank: [piece] for rank, piece in zip(row, by_rank, strict=True)},
-        {rank: [resized(by_rank[mesh.column], 2, count(heads[rank]))] for rank in row},
-    )
-    return join([back[rank][0] for rank in row], 2).transpose(1, 2)
+    if len(row) > 1:  # and back, as [tokens, batch, heads, dim]
+        shapes = [(queries[mesh.column], len(q), count(spans), q.shape[3]) for spans in heads]
+        parcels = mesh.trade(out.permute(2, 0, 1, 3), dict(zip(row, queries, strict=True)), shapes)
+        out = torch.cat(parcels, 2).permute(1, 2, 0, 3)
+    return out
 
 
 def attend_locally(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
 
 
-def narrowed(mask: Tensor | None, dim: int, spans: list[Span]) -> Tensor | None:
+def narrowed(mask: Tensor | None, dim: int, spans: Iterable[Span]) -> Tensor | None:
     """Those spans of a mask, unless it broadcasts along `dim`."""
     return mask if mask is None or mask.shape[dim] == 1 else cut(mask, dim, spans)
 
 
 def _ungrouped(x: Tensor, q: Tensor) -> Tensor:
     return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
-
-
-def _tokens_for_heads(mesh: Mesh, qkv: tuple[Tensor, ...], tokens: dict[int, tuple[int, ...]]) -> list[Tensor]:
-    """From all heads of this rank's tokens to this rank's heads of the row's tokens, in one all-to-all."""
-    outgoing = {
-        rank: [cut(x, 1, Share(column, len(tokens)).owned((x.shape[1],))) for x in qkv]
-        for column, rank in enumerate(tokens)
-    }
-    mine = outgoing[mesh.rank]
-    incoming = {rank: [resized(x, 2, n) for x, n in zip(mine, tokens[rank], strict=True)] for rank in tokens}
-    return [torch.cat(pieces, 2) for pieces in zip(*mesh.trade(outgoing, incoming).values(), strict=True)]
 
 
 def _ring(

@@ -1,6 +1,9 @@
 """What stands in front of a parallel pipeline and its models: it sees that the ranks are making the same picture."""
 
 import re
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,9 +11,11 @@ from torch.nn import Module
 
 from cache_dit import gates, pipelines, ranks, trees
 from cache_dit.gates import Call, Handler, Layer
+from cache_dit.logger import Notes
 from cache_dit.parallel import inspection
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
 from cache_dit.parallel.mesh import Mesh
+from cache_dit.parallel.native import NativeBackend
 from cache_dit.parallel.watch import Unshardable
 
 _OWN_BUSINESS = ("output_type", "return_dict", "callback")  # say, only the first rank decodes and shows progress
@@ -20,58 +25,58 @@ class ParallelModel:
     """A model's handler. It does not hold the model."""
 
     def __init__(self, model: Module, config: ParallelismConfig, mesh: Mesh, device_mesh: Any) -> None:
-        self.config, self.mesh = config, mesh
+        self.config, self.mesh, self.notes = config, mesh, Notes()
         self.backend: Handler
-        try:  # imported on first use: one needs a recent diffusers, and the other registers an operator with torch
+        with _refusing(model), inspection.attention_backend(model, config.attention_backend):
+            if getattr(model, "_parallel_config", None) is not None:
+                raise Unshardable("already has diffusers' own parallelism, which cannot be taken off")
             if config.backend is ParallelismBackend.NATIVE:
-                from cache_dit.parallel.native import NativeBackend
-
                 self.backend = NativeBackend(model, config, mesh, device_mesh)
             else:
-                from cache_dit.parallel.blockwise import ShardedBlocks
+                from cache_dit.parallel.blockwise import ShardedBlocks  # it registers an operator with torch
 
                 self.backend = ShardedBlocks(model, config, mesh)
-        except Unshardable as reason:
-            raise _refusal(model, reason) from None
-        self._uncompiled = torch.compiler.disable(ParallelModel._run)
 
     def __call__(self, call: Call) -> Any:
-        return self._uncompiled(self, call)
-
-    def _run(self, call: Call) -> Any:
         model, tensors = trees.unwrapped(call.target), trees.tensors(call.arguments).values()
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             raise ValueError("context parallelism carries no gradients, but an input needs one; use torch.no_grad()")
-        with torch.no_grad():
-            self.mesh.agree(f"{type(model).__name__}({_described(call.arguments)}){_cache_of(model)}", tensors)
-            try:
-                with (
-                    ranks.sharded_over(self.mesh.group),
-                    inspection.attention_backend(model, self.config.attention_backend),
-                ):
-                    return self.backend(call)
-            except Unshardable as reason:
-                raise _refusal(model, reason) from None
+        if any(x.is_cuda and x.get_device() != torch.cuda.current_device() for x in tensors):
+            self.notes.say("The inputs are not on this rank's current GPU. Do the ranks all use the same one?")
+        with self.mesh.turn, torch.no_grad(), inspection.attention_backend(model, self.config.attention_backend):
+            what = f"{type(model).__name__}({_described(call.arguments)}), {inspection.first_backend(model)} attention"
+            self.mesh.agree(what + _cache_of(model), tensors)
+            with _refusing(model), ranks.sharded_over(self.mesh.group):
+                return self.backend(call)
 
 
 class ParallelPipeline:
-    def __init__(self, config: ParallelismConfig, mesh: Mesh, device_mesh: Any) -> None:
-        self.config, self.mesh, self.device_mesh = config, mesh, device_mesh
+    def __init__(self, models: list[Module], config: ParallelismConfig, mesh: Mesh, device_mesh: Any) -> None:
+        self.known, self.settings, self.mesh = weakref.WeakSet(models), (config, mesh, device_mesh), mesh
 
     def __call__(self, call: Call) -> Any:
-        pipe = call.target
+        pipe, models = call.target, inspection.models_of(call.target)
+        if all(model in self.known and not gates.attached(model, Layer.PARALLEL) for model in models):
+            return call()  # disabled on the models themselves, or through another pipeline that shares them
         arguments = trees.by_name(type(pipe).__call__, call.args, call.kwargs)
         shared = {name: value for name, value in arguments.items() if not str(name).startswith(_OWN_BUSINESS)}
-        self.mesh.agree(f"{type(pipe).__name__}({_described(shared)}){_cache_of(pipe)}")
-        self.mesh.share_randomness()
-        for model in map(trees.unwrapped, pipelines.denoisers(pipe).values()):
-            if not gates.attached(model, Layer.PARALLEL):  # it has been put in since
-                gates.attach(model, Layer.PARALLEL, ParallelModel(model, self.config, self.mesh, self.device_mesh))
-        return call()
+        with self.mesh.turn:
+            what = f"{type(pipe).__name__}({_described(shared)}) with {inspection.outline(models)}{_cache_of(pipe)}"
+            self.mesh.agree(what, inspection.weight_samples(models))
+            self.mesh.share_randomness()
+            for model in models:
+                if model not in self.known:  # it has been put in since
+                    gates.attach(model, Layer.PARALLEL, ParallelModel(model, *self.settings))
+                    self.known.add(model)
+            return call()
 
 
-def _refusal(model: Module, reason: Unshardable) -> ValueError:
-    return ValueError(f"{type(model).__name__} cannot be sharded: it {reason}")
+@contextmanager
+def _refusing(model: Module) -> Iterator[None]:
+    try:
+        yield
+    except Unshardable as reason:
+        raise ValueError(f"{type(model).__name__} cannot be sharded: it {reason}") from reason.__cause__
 
 
 def _described(arguments: dict[Any, Any]) -> str:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -11,18 +11,17 @@ import torch
 from torch import nn
 from torch.nn import Module
 
-from cache_dit import blocks, trees
+from cache_dit import blocks, pipelines, trees
 from cache_dit.parallel.sharded import split_of
 from cache_dit.parallel.watch import Unshardable
 
 # diffusers' attention backends that call scaled_dot_product_attention. The others would see one rank's keys only.
 _SDPA_BACKENDS = ("native", "_native_cudnn", "_sdpa_cudnn", "_native_flash", "_native_efficient", "_native_math")
 _SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_SETTINGS = {*_SCALARS, list, tuple}
 
 
 def check_model(model: Module) -> None:
-    if getattr(trees.unwrapped(model), "_parallel_config", None) is not None:
-        raise Unshardable("already has diffusers' own parallelism, which cannot be taken off")
     try:
         found = blocks.find_blocks(model)
     except ValueError as error:
@@ -55,10 +54,32 @@ def heads(model: Module) -> int:
     return max(n if isinstance(n, int) else 0 for n in counts)
 
 
-def weight_samples(models: Iterable[Module]) -> list[torch.Tensor]:
-    """Enough of the weights to tell two checkpoints apart, from those that are plain tensors and loaded."""
-    weights = [w for model in models for w in model.parameters() if type(w) is nn.Parameter and not w.is_meta]
-    return [w.detach().flatten()[:4096] for w in weights[:: len(weights) // 32 + 1] if type(w.data) is torch.Tensor]
+def models_of(target: Any) -> list[Module]:
+    return list(dict.fromkeys(map(trees.unwrapped, pipelines.denoisers(target).values())))
+
+
+def outline(models: Iterable[Module]) -> str:
+    """What ranks must have in common. A LoRA on only one of them changes the count."""
+    return ", ".join(f"{type(model).__name__} of {len(list(model.parameters()))} weights" for model in models)
+
+
+def weight_samples(models: Iterable[Module]) -> Iterator[torch.Tensor]:
+    """Enough of the weights to tell two checkpoints apart. One that is packed or put away is NaN, which matches any."""
+    for model in models:
+        weights = list(model.parameters())
+        on_disk = any(getattr(group, "offload_to_disk_path", None) for group in offload_groups(model))
+        for w in weights[:: len(weights) // 32 + 1]:
+            readable = type(w) is nn.Parameter and type(w.data) is torch.Tensor and not w.is_meta and not on_disk
+            yield w.detach().flatten()[:4096] if readable else torch.full((4,), torch.nan)
+
+
+def offload_groups(model: Module) -> list[Any]:
+    return [hook.group for module in model.modules() if (hook := _hooks(module).get("group_offloading"))]
+
+
+def first_backend(model: Module) -> str:
+    """`set_attention_backend` gives every attention the same one."""
+    return _backend(next((m.processor for m in model.modules() if hasattr(m, "processor")), None))
 
 
 def processors(model: Module, having: str) -> list[Any]:
@@ -115,23 +136,23 @@ def _names_used(cls: type) -> set[str]:
     return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
 
 
-def _describe(module: Module, parts: list[Any], skipped: Container[str] = ()) -> None:
+def _describe(module: Module, parts: list[Any], skipped: Iterable[str] = ()) -> None:
+    """This runs for every block of every call, so it reads `vars` and leaves out the settings of leaves."""
     state = vars(module)
-    parts += type(module), len(state["_forward_hooks"]), len(state["_forward_pre_hooks"]), *_hooks(module)
-    processor = state.get("processor") or state["_modules"].get("processor")
-    if processor is not None:
-        parts += type(processor), _backend(processor), _settings(processor)
-    if state["_modules"]:
-        parts.append(_settings(module, skipped))
-        for child in state["_modules"].values():
+    parts += type(module), len(state["_forward_hooks"]), len(state["_forward_pre_hooks"])
+    if "_diffusers_hook" in state:
+        parts += _hooks(module)
+    if children := state["_modules"]:
+        parts.append(_settings((state | dict.fromkeys(skipped)).values()))
+        if (processor := state.get("processor", children.get("processor"))) is not None:
+            parts += type(processor), _backend(processor), _settings(getattr(processor, "__dict__", {}).values())
+        for child in children.values():
             if child is not None:
                 _describe(child, parts)
 
 
-def _settings(owner: Any, skipped: Container[str] = ()) -> tuple[Any, ...]:
-    values = (v for name, v in getattr(owner, "__dict__", {}).items() if name[0] != "_" and name not in skipped)
-    plain = (v if type(v) is not list else tuple(x for x in v if isinstance(x, _SCALARS)) for v in values)
-    return tuple(v for v in plain if isinstance(v, _SCALARS) or (type(v) is tuple and not trees.tensors(v)))
+def _settings(values: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple([_settings(v) if type(v) in (list, tuple) else v for v in values if type(v) in _SETTINGS])
 
 
 def _hooks(module: Module) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -67,25 +68,17 @@ class Mesh:
         # gloo sends only from the host, so it gets a GPU's tensors by way of a copy
         self.device = next((device for device, backend in backends.items() if backend != "gloo"), "cpu")
         self.gathers = 0
+        self.turn = threading.RLock()  # two threads' exchanges would be taken for one another's
 
-    def trade(
-        self, outgoing: Mapping[int, Sequence[Tensor]], incoming: Mapping[int, Sequence[tuple[int, ...]]]
-    ) -> dict[int, list[Tensor]]:
-        """One all-to-all: send these tensors to each rank, and receive tensors of these shapes from each."""
-        pieces = [piece for rank in sorted(outgoing) for piece in outgoing[rank]]
-        sent = [sum(piece.numel() for piece in outgoing.get(rank, ())) for rank in range(self.size)]
-        due = [[math.prod(shape) for shape in incoming.get(rank, ())] for rank in range(self.size)]
-        totals = [sum(sizes) for sizes in due]
-        packed = pieces[0].new_empty(sum(sent))
-        for slot, piece in zip(packed.split([piece.numel() for piece in pieces]), pieces, strict=True):
-            slot.view(piece.shape).copy_(piece)
-        arrived = packed.new_empty(sum(totals), device=self.device)
-        dist.all_to_all_single(arrived, packed.to(self.device), totals, sent, self.group)
-        parcels = arrived.to(packed.device).split(totals)
-        return {
-            rank: [flat.view(shape) for flat, shape in zip(parcels[rank].split(due[rank]), shapes, strict=True)]
-            for rank, shapes in incoming.items()
-        }
+    def trade(self, packed: Tensor, lengths: Mapping[int, int], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+        """One all-to-all: deal `packed`'s first axis out to these ranks, in order, and get a tensor back from each."""
+        stride, sizes = math.prod(packed.shape[1:]), dict(zip(lengths, map(math.prod, shapes), strict=True))
+        sent = [lengths.get(rank, 0) * stride for rank in range(self.size)]
+        due = [sizes.get(rank, 0) for rank in range(self.size)]
+        arrived = packed.new_empty(sum(due), device=self.device)
+        dist.all_to_all_single(arrived, packed.contiguous().view(-1).to(self.device), due, sent, self.group)
+        parcels = arrived.to(packed.device).split_with_sizes([*sizes.values()])
+        return [parcel.view(shape) for parcel, shape in zip(parcels, shapes, strict=True)]
 
     def pass_on(self, chunk: Tensor, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         """Start sending `chunk` down the ring. The result waits for the one that is coming from the other side."""

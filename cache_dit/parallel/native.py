@@ -31,22 +31,20 @@ class NativeBackend:
     def __init__(self, model: Module, config: ParallelismConfig, mesh: Mesh, device_mesh: Any) -> None:
         if not compat._is_diffusers_parallelism_available():
             raise ValueError(f"backend='native' needs diffusers 0.36 or later, not {diffusers.__version__}; {_OURS}")
-        if getattr(model, "_parallel_config", None) is not None:
-            raise Unshardable("already has diffusers' own parallelism, which cannot be taken off")
         plan = config.cp_plan or registry.lookup(model).cp_plan or getattr(model, "_cp_plan", None)
         self.main_blocks_only = not plan
         self.plan = plan or _our_plan(model)
         if not inspection.processors(model, "_parallel_config"):
             raise Unshardable(f"has attention that diffusers cannot share out; {_OURS}")
-        self.mesh, self.checked = mesh, set[str]()
-        with inspection.attention_backend(model, config.attention_backend):
-            self.native = _set_up(model, config, mesh, device_mesh)
+        self.mesh, self.checked = mesh, set[int]()
+        self.native = _set_up(model, config, mesh, device_mesh)
         self.hooks(model)  # refuses a wrong path
 
     def __call__(self, call: Call) -> Any:
         tensors = trees.tensors(call.arguments)
         masks = [x.flatten().tolist() for path, x in tensors.items() if "mask" in str(path[0])]
-        key = str(([(path, x.shape, x.dtype) for path, x in tensors.items()], hash(str(masks))))
+        shapes = [(path, x.shape, x.dtype) for path, x in tensors.items()]
+        key = hash(str((shapes, masks, inspection.first_backend(call.target))))
         if key not in self.checked:
             self.check(call)
             self.checked.add(key)
@@ -55,7 +53,11 @@ class NativeBackend:
     def check(self, call: Call) -> None:
         """A wrong plan, or a mask that no longer lines up, gives a wrong picture and no error."""
         with gated(Layer.BLOCKS, {call.target: None}):
-            expected, got = trees.tensors(call()), trees.tensors(self.run(call))
+            expected = trees.tensors(call())
+            try:
+                got = trees.tensors(self.run(call))
+            except (AssertionError, RuntimeError, ValueError) as error:  # mostly a size that does not divide
+                raise Unshardable(f"fails under diffusers' context parallelism ({error}); {_OURS}") from error
         wrong = 0
         for path, x in expected.items():
             tolerance = 5e-2 if x.element_size() < 4 else 1e-4 if x.device.type == "cpu" else 5e-3

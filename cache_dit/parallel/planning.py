@@ -36,7 +36,7 @@ class BlockPlan:
     inputs: Splits
     outputs: Splits
     exchanges: list[Exchange]
-    entries: dict[str, int] = field(default_factory=dict)  # a submodule -> the first of the exchanges inside it
+    entries: dict[str, tuple[int, int]] = field(default_factory=dict)  # a submodule -> the range of exchanges in it
 
 
 def share_of(arguments: Arguments, splits: Splits, share: Share) -> Arguments:
@@ -130,9 +130,12 @@ class _Trials:
         shapes = [self.given[path].shape for path in self.streams]
         rank = len(shapes[0])
         dims = [dim for dim in range(-2, -rank - 1, -1) if any(shape[max(dim, -len(shape))] > 1 for shape in shapes)]
-        others = [p for p, x in self.given.items() if p not in self.streams and x.is_floating_point() and x.ndim == rank]
+        others = [
+            p for p, x in self.given.items() if p not in self.streams and x.is_floating_point() and x.ndim == rank
+        ]
         arriving = tuple(path for path in others if split_of(self.given[path]))
-        for extra, dim in itertools.product(dict.fromkeys([arriving, (), *zip(others)]), dims or [-2]):
+        extras = dict.fromkeys([arriving, (), *zip(others), *((*arriving, path) for path in others)])
+        for extra, dim in itertools.product(extras, dims or [-2]):
             streams = {}
             for path in (*self.streams, *extra):
                 x, split = self.given[path], split_of(self.given[path])
@@ -227,9 +230,10 @@ class _Trials:
 
 
 def _layouts(streams: Splits) -> list[Layout]:
-    """Each stream alone, and all of them joined in each order."""
+    """Each stream alone, and any of them joined in any order."""
     alone = [split.layout for split in streams.values()]
-    return list(dict.fromkeys([*alone, *(sum(order, ()) for order in itertools.permutations(alone))]))
+    orders = (order for n in range(len(alone)) for order in itertools.permutations(alone, n + 1))
+    return list(dict.fromkeys(sum(order, ()) for order in orders))
 
 
 def _options(x: Tensor, layouts: list[Layout]) -> list[Split]:

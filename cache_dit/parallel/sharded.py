@@ -74,11 +74,11 @@ def whole(x: Tensor) -> Tensor:
     if x._whole is None:
         mesh, (dim, layout) = x.mesh, x.cut
         mesh.gathers += 1
-        owned = {rank: Share(rank, mesh.size).owned(layout) for rank in range(mesh.size)}
+        owned = [Share(rank, mesh.size).owned(layout) for rank in range(mesh.size)]
         mine = mesh.share.without_copies(x.local, x.cut)
-        shapes = {rank: [resized(mine, dim, count(spans))] for rank, spans in owned.items()}
-        shares = mesh.trade({rank: [mine] for rank in owned}, shapes)
-        runs = [shares[rank][0].split([length for _, length in spans], dim) for rank, spans in owned.items()]
+        shapes = [resized(mine, dim, count(spans)) for spans in owned]
+        shares = mesh.trade(mine.expand(mesh.size, *mine.shape), dict.fromkeys(range(mesh.size), 1), shapes)
+        runs = [share.split([n for _, n in spans], dim) for share, spans in zip(shares, owned, strict=True)]
         x._whole = torch.cat([piece for run in zip(*runs, strict=True) for piece in run], dim)
     return x._whole
 

@@ -50,10 +50,7 @@ def count(spans: Iterable[Span]) -> int:
 
 
 def cut(x: Tensor, dim: int, spans: Iterable[Span]) -> Tensor:
-    return join([x.narrow(dim, *span) for span in spans], dim)
-
-
-def join(pieces: list[Tensor], dim: int) -> Tensor:
+    pieces = [x.narrow(dim, *span) for span in spans]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
 

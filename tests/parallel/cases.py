@@ -68,7 +68,9 @@ def flux_controlnet():
 
 @case("FluxTransformer2DModel")
 def flux_regional_mask():
-    return flux() | {"joint_attention_kwargs": {"attention_mask": (randn(20, 20) > 0) | torch.eye(20, dtype=torch.bool)}}
+    return flux() | {
+        "joint_attention_kwargs": {"attention_mask": (randn(20, 20) > 0) | torch.eye(20, dtype=torch.bool)}
+    }
 
 
 @case("Flux2Transformer2DModel")
@@ -116,7 +118,11 @@ def qwen_edit():
 
 @case("ZImageTransformer2DModel", dim=240, n_heads=30, n_kv_heads=30, axes_dims=[4, 2, 2])
 def z_image_30_heads():  # cache-dit 546
-    return {"x": [randn(16, 1, 8, 8), randn(16, 1, 12, 12)], "cap_feats": [randn(5, 16), randn(40, 16)], "t": torch.rand(2)}
+    return {
+        "x": [randn(16, 1, 8, 8), randn(16, 1, 12, 12)],
+        "cap_feats": [randn(5, 16), randn(40, 16)],
+        "t": torch.rand(2),
+    }
 
 
 @case("SD3Transformer2DModel")

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import pickle
+import socket
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -16,6 +18,8 @@ import torch.distributed as dist
 import cache_dit.parallel.blockwise  # noqa: F401
 from cache_dit import trees
 
+ROOT = Path(__file__).parents[2]
+LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo" if sys.platform == "linux" else "lo0")
 LAYOUTS = {2: [(2, 1), (1, 2)], 3: [(3, 1), (1, 3)], 4: [(2, 2), (4, 1), (1, 4)]}  # (ulysses, ring) by rank count
 
 
@@ -28,7 +32,7 @@ def on_ranks(size, work, timeout=120):
             process.start()
         try:
             for process in processes:
-                process.join(1200)
+                process.join(300)
                 assert not process.is_alive(), "a rank hangs"
         finally:
             for process in processes:
@@ -40,7 +44,7 @@ def on_ranks(size, work, timeout=120):
 
 
 def _rank(rank, size, work, folder, timeout):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    os.environ.update(LOOPBACK)
     torch.cuda.is_available = lambda: False  # CUDA does not survive a fork
     try:
         dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=timeout), size, rank)
@@ -50,6 +54,17 @@ def _rank(rank, size, work, folder, timeout):
         (folder / f"{rank}.error").write_text(traceback.format_exc())
     sys.stdout.flush()
     os._exit(0)
+
+
+def torchrun(*program, cwd=ROOT, **env):
+    """What two fresh processes print, started as a user starts them."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 2".split()
+    env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"} | env
+    done = subprocess.run([sys.executable, *command, *program], cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def error(got, expected):

@@ -3,21 +3,18 @@
 import copy
 import os
 import re
-import socket
-import subprocess
-import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import diffusers
+import peft
 import pytest
 import torch
 
 import cache_dit
-from cache_dit import ParallelismConfig, disable_parallelism, enable_parallelism, parallel
+from cache_dit import ParallelismConfig, disable_parallelism, enable_parallelism, gates, parallel
 from tests.parallel import cases
-from tests.parallel.launch import error, on_ranks
+from tests.parallel.launch import ROOT, error, on_ranks, torchrun
 from tests.support import reference
 
 
@@ -39,6 +36,19 @@ def test_disabling_restores_everything_and_enabling_again_works():
             assert attributes(pipe) == before and parallel.config_of(pipe.transformer) is None
         if rank:  # alone, so any exchange would fail
             assert all(torch.equal(reference.generate(one, 0, 1), expected) for one in (pipe, twin))
+
+    on_ranks(2, work)
+
+
+def test_disabling_on_the_transformer_frees_its_pipeline_and_a_new_transformer_is_sharded():
+    pipe = reference.load("flux")
+    expected = reference.generate(pipe, 0, 1)
+
+    def work(rank):
+        enable_parallelism(pipe).transformer = copy.deepcopy(pipe.transformer)
+        assert error(reference.generate(pipe, 0, 1), expected) < 1e-4 and parallel.config_of(pipe.transformer)
+        disable_parallelism(pipe.transformer)
+        assert rank or torch.equal(reference.generate(pipe, 0, 1), expected)
 
     on_ranks(2, work)
 
@@ -88,12 +98,17 @@ def test_ranks_that_differ_all_get_an_error_and_can_go_on():
             unseeded(pipe)
         cache_dit.disable_cache(pipe)
         assert error(unseeded(pipe, generator=torch.Generator().manual_seed(0)), expected) < 1e-4
+        if rank:
+            pipe.transformer.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))
+        with refused("shapes or settings"):
+            unseeded(pipe)
 
         with refused("shapes or settings"):
             enable_parallelism(model)(**inputs | cases.flux(8 + rank))
         with refused("shapes or settings"):
             model.set_attention_backend(["native", "_native_math"][rank])
             model(**inputs)
+        model.set_attention_backend("native")
         for weight in model.parameters():
             weight += rank * 0.1
         with refused("values"):
@@ -112,13 +127,13 @@ def test_a_lost_rank_ends_the_others(fate, tmp_path):
         os._exit(1)
 
     def work(rank):
-        group = torch.distributed.new_group([0, 1])
-        enable_parallelism(model, ring_size=2, group=group)(**inputs)
-        torch.distributed.barrier()
+        enable_parallelism(model, ring_size=2)(**inputs)
+        torch.distributed.barrier()  # the slow part is over, so a group with a short timeout can take over
+        gates.attached(model, gates.Layer.PARALLEL).mesh.group = torch.distributed.new_group(
+            timeout=timedelta(seconds=3)
+        )
         if rank:
             model.blocks[1].forward = stall
-        else:
-            torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
         with pytest.raises(RuntimeError):
             model(**inputs)
         (tmp_path / "over").touch()
@@ -129,7 +144,9 @@ def test_a_lost_rank_ends_the_others(fate, tmp_path):
 
 def test_refusals_leave_the_model_as_it_was():
     model, inputs = cases.CASES["flux"]()
-    unet = diffusers.UNet2DModel(block_out_channels=(32,), down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"])
+    unet = diffusers.UNet2DModel(
+        block_out_channels=(32,), down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"]
+    )
 
     def work(rank):
         with pytest.raises(ValueError, match="ulysses_size=2 x ring_size=2 needs 4 ranks, but there are 2"):
@@ -154,8 +171,8 @@ def test_refusals_leave_the_model_as_it_was():
 @pytest.mark.parametrize(
     ("settings", "kind", "words"),
     [
-        ({"ulysses_size": 0}, ValueError, "ulysses_size must be at least 1; got 0"),
-        ({"ring_size": 2.0}, TypeError, "ring_size must be a whole number"),
+        ({"ulysses_size": 0}, ValueError, "ulysses_size must be a whole number, 1 or more; got 0"),
+        ({"ring_size": "2"}, TypeError, "ring_size must be a whole number"),
         ({"ring_size": 2}, ValueError, "torchrun --nproc-per-node 2"),
         ({"backend": "nccl"}, ValueError, "backend='nccl' is unknown"),
         ({"mesh": (2, 2)}, TypeError, "mesh must be a DeviceMesh"),
@@ -187,12 +204,7 @@ def test_shardable_needs_no_weights():
 
 
 def test_the_example_runs_under_torchrun(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    root = Path(__file__).parents[2]
-    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 2".split()
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    script = [root / "examples" / "parallel.py", "--steps", "2", "--check"]
-    done = subprocess.run([sys.executable, *command, *script], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert float(re.search(r"one process: (\S+)", done.stdout)[1]) < 1e-4 and (tmp_path / "picture.png").exists()
+    printed = torchrun(
+        ROOT / "examples" / "parallel.py", "--steps", "2", "--check", cwd=tmp_path, CUDA_VISIBLE_DEVICES=""
+    )
+    assert float(re.search(r"one process: (\S+)", printed)[1]) < 1e-4 and (tmp_path / "picture.png").exists()

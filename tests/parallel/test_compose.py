@@ -1,6 +1,7 @@
 """With caches, offload and compiled blocks, the result is still that of one process."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -90,19 +91,27 @@ OFFLOADS = {
     "sequential": lambda pipe: pipe.enable_sequential_cpu_offload(device="cpu"),
     "blocks": grouped(offload_type="block_level", num_blocks_per_group=2),
     "leaves": grouped(offload_type="leaf_level"),
+    "disk": lambda pipe: grouped(offload_type="leaf_level", offload_to_disk_path=str(os.getpid()))(pipe),
 }
 
 
 @pytest.mark.parametrize("offload", OFFLOADS.values(), ids=OFFLOADS)
-def test_cpu_offload_in_either_order_and_twice(offload):  # diffusers 12533
+def test_cpu_offload_in_either_order_and_twice(offload, tmp_path, monkeypatch):  # diffusers 12533
+    monkeypatch.chdir(tmp_path)
     pipe = load("flux")
-    expected = reference.generate(pipe, 0, 1)
+    tokens, pooled, *_ = reference.embeddings(0, 1, "cpu")
+
+    def generate():
+        call = {"height": 32, "width": 32, "num_inference_steps": 1, "output_type": "pt"}
+        return pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, generator=torch.manual_seed(0), **call).images
+
+    expected = generate()
 
     def work(rank):
         for change in (offload, cache_dit.enable_parallelism)[:: -1 if rank else 1]:
             change(pipe)
         for _ in range(2):
-            assert error(reference.generate(pipe, 0, 1), expected) < 1e-4
+            assert error(generate(), expected) < 1e-4
 
     on_ranks(2, work)
 

@@ -74,9 +74,12 @@ def test_ring_overlaps_each_transfer_and_holds_two_chunks():
 def test_ulysses_makes_two_collectives_a_layer_and_never_reads_a_value_in_one():
     model, inputs = cases.CASES["qwen_padded_batch"]()
 
+    def mark(*_):  # an operation that shows in the profile where the blocks begin
+        torch.ones(1).sinc_()
+
     def work(rank):
         parallel.enable_parallelism(model, 2)(**inputs)
-        model.transformer_blocks[0].register_forward_pre_hook(lambda *_: torch.ones(1).sinc_() is None or None)
+        model.transformer_blocks[0].register_forward_pre_hook(mark)
         model(**inputs)
         with torch.profiler.profile() as profile:
             model(**inputs)

@@ -1,11 +1,14 @@
 """Several ranks give what one process gives, or the model is refused."""
 
 import diffusers
+import peft
 import pytest
 import torch
+from diffusers.models import attention_processor as processors
+from diffusers.models.transformers import transformer_flux
 from torch import nn
 
-from cache_dit import blocks, gates, parallel
+from cache_dit import blocks, gates, parallel, trees
 from tests.parallel import cases
 from tests.parallel.launch import LAYOUTS, error, on_ranks
 from tests.support import reference, zoo
@@ -198,3 +201,88 @@ def test_any_work_between_blocks_is_right():
             assert error(model(x, work), expected[index]) < 1e-5, index
 
     on_ranks(3, work)
+
+
+@torch.no_grad()
+def test_a_processor_that_counts_its_calls_is_refused():
+    class Counting(processors.AttnProcessor2_0):
+        calls = 0
+
+        def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
+            self.calls += 1
+            return super().__call__(attn, hidden_states) * (self.calls < 3)
+
+    model = Between().eval()
+    model.blocks[1].attn1.set_processor(Counting())
+
+    def work(rank):
+        with pytest.raises(ValueError, match="counts or remembers its calls"):
+            parallel.enable_parallelism(model)(torch.randn(1, 7, 8), lambda x: x)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize(
+    "name", ["hunyuan_image_to_video", "qwen_edit", "wan_per_token_timesteps", "flux_equal_lengths"]
+)
+@torch.no_grad()
+def test_bfloat16_is_split_as_float32_is(name):
+    """Its rounding must neither fail a right split nor hide a wrong one."""
+    model, inputs = cases.CASES[name]()
+
+    def splits(dtype):
+        parallel.enable_parallelism(model.to(dtype))
+        model(**trees.map_tensors(lambda _, x: x.to(dtype) if x.is_floating_point() else x, inputs))
+        plans = gates.attached(model, gates.Layer.PARALLEL).backend.plans.values()
+        return {str((plan.inputs, plan.outputs, [exchange[:2] for exchange in plan.exchanges])) for plan in plans}
+
+    for exact, rounded in on_ranks(2, lambda rank: (splits(torch.float32), splits(torch.bfloat16))):
+        assert exact and exact == rounded
+
+
+def lora():
+    model, inputs = cases.CASES["flux"]()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "proj_out"], init_lora_weights=False))
+    return model, inputs | {"joint_attention_kwargs": {"scale": 0.5}}
+
+
+def flux_ip_adapter():  # a second attention in the same module, to keys that every rank has
+    model, inputs = cases.CASES["flux"]()
+    for block in model.transformer_blocks:
+        block.attn.set_processor(transformer_flux.FluxIPAdapterAttnProcessor(32, 8, (4,), 1.0))
+    return model, inputs | {"joint_attention_kwargs": {"ip_hidden_states": [torch.randn(1, 1, 7, 8)]}}
+
+
+def sd3_ip_adapter():  # ... and to keys that join the image's to the adapter's
+    model, inputs = cases.CASES["sd3"]()
+    for block in model.transformer_blocks:
+        block.attn.set_processor(processors.SD3IPAdapterJointAttnProcessor2_0(32, 8, 32 // block.attn.heads, 16))
+    extra = {"ip_hidden_states": torch.randn(2, 4, 8), "temb": torch.randn(2, 16)}
+    return model, inputs | {"joint_attention_kwargs": extra}
+
+
+def perturbed_attention():
+    model, inputs = cases.CASES["pixart"]()
+    model.transformer_blocks[1].attn1.set_processor(processors.PAGIdentitySelfAttnProcessor2_0())
+    return model, inputs
+
+
+def skipped_layers():
+    model, inputs = cases.CASES["sd3"]()
+    return model, inputs | {"skip_layers": [0, 2]}
+
+
+def space_and_time_in_turn():
+    model, inputs = cases.built("LatteTransformer3DModel", video_length=5)
+    batch, channels, _, *area = inputs["hidden_states"].shape
+    return model, inputs | {"hidden_states": torch.randn(batch, channels, 5, *area)}
+
+
+@pytest.mark.parametrize(
+    "make", [lora, flux_ip_adapter, sd3_ip_adapter, perturbed_attention, skipped_layers, space_and_time_in_turn]
+)
+@torch.no_grad()
+def test_add_ons(make):
+    model, inputs = make()
+    expected = model(**inputs)
+    assert max(on_ranks(2, lambda rank: error(parallel.enable_parallelism(model)(**inputs), expected))) < 1e-5

@@ -26,8 +26,12 @@ def z_image():
     return model, inputs | {"return_dict": False}
 
 
+def wan():
+    return cases.built("WanTransformer3DModel")
+
+
 @needs_native
-@pytest.mark.parametrize("make", [flux, z_image])
+@pytest.mark.parametrize("make", [flux, z_image, wan])
 @torch.no_grad()
 def test_it_matches_and_can_be_undone(make):
     model, inputs = make()
@@ -48,7 +52,9 @@ def test_it_matches_and_can_be_undone(make):
 @needs_native
 def test_with_a_block_cache_and_offload():  # cache-dit 1094, diffusers 12533
     pipe = load("flux")
-    cache_dit.enable_cache(pipe, cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=1, residual_diff_threshold=0.9))
+    cache_dit.enable_cache(
+        pipe, cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=1, residual_diff_threshold=0.9)
+    )
     expected = reference.generate(pipe, 0, 3)
     assert cache_dit.summary(pipe, logging=False)[-1].cached_steps
 
@@ -66,9 +72,17 @@ def test_a_wrong_plan_or_none_is_refused():
     (model, inputs), (sd3, _) = flux(), cases.CASES["sd3"]()
 
     def work(rank):
-        plan = {"": {name: entry for name, entry in model._cp_plan[""].items() if name not in ("txt_ids", "encoder_hidden_states")}}
+        plan = {
+            "": {
+                name: entry
+                for name, entry in model._cp_plan[""].items()
+                if name not in ("txt_ids", "encoder_hidden_states")
+            }
+        }
         with pytest.raises(ValueError, match="gives another result"):  # the text would count once for each rank
             enable_parallelism(model, backend="native", cp_plan=model._cp_plan | plan)(**inputs)
+        with pytest.raises(ValueError, match=r"fails under diffusers.*divisible.*leave backend at 'auto'"):
+            enable_parallelism(model, backend="native")(**inputs | cases.flux(13, 6))
         with pytest.raises(ValueError, match="has no plan"):
             enable_parallelism(sd3, backend="native")
         with pytest.raises(ValueError, match="attention that diffusers cannot share out"):
