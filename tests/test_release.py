@@ -2,16 +2,19 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import cache_dit
+from cache_dit.cli import main
 
 ROOT = Path(__file__).parents[1]
 DEMO = "cache_dit/cli/demo_pipeline/"
@@ -69,9 +72,11 @@ def test_the_sdist_holds_the_manual_and_no_leftovers(dist):
 def test_the_installed_demo_runs_offline(dist, tmp_path):
     site, home = tmp_path / "site", tmp_path / "home"
     home.mkdir()
-    run(sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", "--target", site, dist[1])
+    shutil.unpack_archive(dist[1], site, "zip")  # all that installing it does; not every environment has pip
+    (script,) = next(iter(metadata.distributions(path=[str(site)]))).entry_points
+    assert (script.group, script.name, script.load()) == ("console_scripts", "cache-dit", main)
     (site / "sitecustomize.py").write_text(WATCH)
-    done = run(site / "bin" / "cache-dit", "demo", cwd=home, env=os.environ | {"PYTHONPATH": str(site)})
+    done = run(sys.executable, "-m", "cache_dit", "demo", cwd=home, env=os.environ | {"PYTHONPATH": str(site)})
     assert done.stderr == ""
     rows = re.findall(r"^(\w+) +[\d.]+ s +(\d+)% +(\S+) dB$", done.stdout, re.M)
     assert [row[:2] for row in rows] == [("uncached", "0"), ("cached", "50")]

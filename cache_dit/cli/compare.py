@@ -123,7 +123,7 @@ class _Job:
         prompts, seeds = self.comparison.prompts, self.comparison.calibration_seeds
         seeds += [max(self.comparison.seeds) + 1 + i for i in range(CALIBRATION_RUNS)]
         for setting in self.comparison.settings:
-            if setting.plan:
+            if setting.plan and setting.speedup:
                 print(f"Calibrating {setting.plan}", file=sys.stderr)
                 calls = [self._call(setting, prompts[i % len(prompts)]) for i in range(len(seeds))]
                 runs = [functools.partial(generate, arguments=c, seed=s) for c, s in zip(calls, seeds, strict=True)]

@@ -90,7 +90,7 @@ def _foreign_files() -> list[str]:
 def _build(source: str) -> dict[str, nn.Module]:
     """The denoisers of a pipeline, or a single model, from their configs alone."""
     config = loading.read_config(source, loading.INDEX, loading.CONFIG)
-    configs = {"transformer": config}
+    configs = {"model": config}
     if "scheduler" in config:  # a pipeline lists each part as [library, class], or as [null, null] if it has none
         names = [name for name, part in config.items() if pipelines._DENOISER.fullmatch(name) and part and part[-1]]
         # The earliest pipelines have no subfolders.
@@ -115,15 +115,15 @@ def _describe(model: nn.Module) -> dict[str, str]:
         "sharding": parallel.shardable(model),
         "cache memory": f"in 16 bits, for one guidance branch of {TOKENS:,} tokens (FLUX.1 at 1024 x 1024):",
         "  default": f"about {_size(step)}" if step else "a few latents",
-        "  DBCacheConfig": f"about {_size(block)}" if block else "two hidden states",
+        "  DBCacheConfig": f"about {_size(block)}" if step and block else "two hidden states",
     }
 
 
 def cache_bytes(model: nn.Module, tokens: int, itemsize: int) -> tuple[int, int]:
     """What the default cache and the block cache hold for one branch; 0 where the model does not tell."""
     widths = [layer.in_features for layer in blocks.find_blocks(model)[-1].modules() if isinstance(layer, nn.Linear)]
-    # Three latents in float32 and two outputs; the first blocks' residual and the middle ones'.
-    return tokens * _values_per_token(model) * (3 * 4 + 2 * itemsize), tokens * mode(widths or [0]) * 2 * itemsize
+    # Four latents in float32 and two outputs; the first blocks' residual and the middle ones'.
+    return tokens * _values_per_token(model) * (4 * 4 + 2 * itemsize), tokens * mode(widths or [0]) * 2 * itemsize
 
 
 def _values_per_token(model: Any) -> int:

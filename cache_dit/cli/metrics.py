@@ -1,5 +1,6 @@
 """How close two results are. Both are floating-point tensors [..., C, H, W] in [0, 1], never rounded to 8 bits."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -22,7 +23,8 @@ def ssim(a: torch.Tensor, b: torch.Tensor) -> float:
 
     def blur(x: torch.Tensor) -> torch.Tensor:
         for dim in (-1, -2):
-            x = sum(weight * x.narrow(dim, i, x.shape[dim] - size + 1) for i, weight in enumerate(window))
+            shifts = x.unfold(dim, size, 1).unbind(-1)
+            x = functools.reduce(torch.add, (weight * shifted for weight, shifted in zip(window, shifts, strict=True)))
         return x
 
     def similarity(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

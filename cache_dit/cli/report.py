@@ -80,7 +80,8 @@ def _chart(settings: list[dict[str, Any]]) -> str | None:
             axes.vlines(speed, worst, mean, color=colour, alpha=0.35, linewidth=3)
             for point, place in zip(points, zip(speed, mean, strict=True), strict=True):
                 label = f"{point['speedup']:g}x" if point["speedup"] else point["name"]
-                axes.annotate(label, place, xytext=(5, 5), textcoords="offset points", color=colour, size=9)
+                offset = (-17, -12) if kind is Kind.CACHED else (5, 5)  # a plan's point is often right beside it
+                axes.annotate(label, place, xytext=offset, textcoords="offset points", color=colour, size=9)
     axes.set_xlabel("Measured speed, times uncached", color=_INK)
     axes.set_ylabel("PSNR against uncached, dB", color=_INK)
     axes.margins(0.14)

@@ -50,7 +50,7 @@ def test_a_pipeline_needs_no_weights(cli, copy_of_demo):
 
 def test_a_full_size_model_takes_no_memory(cli):
     model = configured("FluxTransformer2DModel", guidance_embeds=True)  # FLUX.1-dev
-    assert all(weight.is_meta for weight in doctor._build(model)["transformer"].parameters())
+    assert all(weight.is_meta for weight in doctor._build(model)["model"].parameters())
     found = rows(cli("doctor", model))
     assert found["parameters"] == "11,901,408,320 (22.2 GiB in 16 bits)"
     assert found["blocks"] == "19 in transformer_blocks, 38 in single_transformer_blocks"
@@ -62,7 +62,7 @@ def test_every_model_of_the_zoo(cli, name):
         pytest.skip(f"this diffusers has no {name}")
     found = rows(cli("doctor", configured(name, **zoo.MODELS[name]["config"])))
     assert re.match(r"\d+ in \w", found["blocks"])
-    assert found["DBCacheConfig"].startswith("about")
+    assert found["default"].startswith("about") == (name != "PriorTransformer")  # whose output is no grid of tokens
 
 
 def test_a_model_that_cannot_be_sharded_says_why(cli):
