@@ -72,14 +72,19 @@ def times(arguments: dict[Any, Any]) -> list[Stamp]:
     return [stamp for stamp in _stamps(arguments, _time_names(arguments)).values() if torch.is_tensor(stamp.value)]
 
 
-def guides(arguments: dict[Any, Any], first: dict[Any, Any]) -> bool:
-    """Whether a call is another guidance branch of the `first`: the same latent and time, but not the same call."""
+def guides(arguments: dict[Any, Any], first: dict[Any, Any], expected: bool = False) -> bool:
+    """Whether a call is another guidance branch of the `first`: the same latent and time, but not the same call.
+
+    Where one is `expected`, only another time says that it is not.
+    """
 
     def equal(names: Any) -> bool:
         ours, theirs = _stamps(arguments, names), _stamps(first, names)
         return ours.keys() == theirs.keys() and all(ours[path].equal(theirs[path]) for path in ours)
 
     time = _time_names(first)
+    if expected:
+        return equal(time)
     return bool(time) and equal([*list(first)[:1], *time]) and not equal(list(arguments | first))
 
 
@@ -115,12 +120,10 @@ class Conditions:
         return "its adapters change" if adapters and not first else None
 
     def written(self, arguments: dict[Any, Any]) -> str | None:
-        """Where the call that has just returned left something for its caller. Skipping it would lose that."""
-        before, self._last = self._last, self._watched(arguments)
-        found = [path for path, stamp in self._last.items() if path not in before or not stamp.same(before[path])]
-        if found:
-            return f"it writes into its `{found[0][0]}`"
-        self._last = before  # a UNet uses up its list of T2I-Adapter residuals
+        """Where the call that has just returned left a tensor for its caller. Skipping it would lose that."""
+        for path, stamp in self._watched(arguments).items():
+            if torch.is_tensor(stamp.value) and not (path in self._last and stamp.same(self._last[path])):
+                return f"it writes into its `{path[0]}`"
         return None
 
     def _watched(self, arguments: dict[Any, Any]) -> dict[trees.Path, Stamp]:

@@ -49,6 +49,7 @@ Handler = Callable[[Call], Any]
 
 _scoped: ContextVar[Mapping[Module, Mapping[Layer, Handler | None]]] = ContextVar("cache_dit_gates")
 _compiler: ContextVar[dynamo.Compiler | None] = ContextVar("cache_dit_compiler", default=None)
+_apart: ContextVar[frozenset[Module]] = ContextVar("cache_dit_apart", default=frozenset())
 _lock = threading.RLock()
 
 
@@ -84,6 +85,9 @@ class _Gate:
 
         def innermost(*args: Any, **kwargs: Any) -> Any:
             graph = self.compiled or (outer and outer(module._call_impl))
+            if not graph and (compiler := _compiler_for(module)) and not _has_gates_inside(module):
+                output = compiler(module._call_impl)(*args, **kwargs)
+                return trees.map_tensors(lambda _, t: t.clone(), output)  # the next block may replay this CUDA graph
             if not graph or not _has_gates_inside(module):
                 return (graph or module._call_impl)(*args, **kwargs)
             token = _compiler.set(dynamo.compiler_of(self.compiled) if self.compiled else outer)
@@ -195,7 +199,7 @@ def _has_graph(module: Module) -> bool:
 
 def is_compiled(module: Module) -> bool:
     """Whether `module` would now run as a compiled graph, which calls its submodules without passing their gates."""
-    return _has_graph(module) and not _has_gates_inside(module)
+    return bool(_has_graph(module) or _compiler_for(module)) and not _has_gates_inside(module)
 
 
 @contextmanager
@@ -213,6 +217,20 @@ def reachable(model: Module, parts: Container[Module]) -> Iterator[None]:
         yield
 
 
-def set_aside() -> dynamo.Compiler | None:
-    """The compiler of the graph that was set aside for this call to be reached, if any."""
-    return _compiler.get()
+@contextmanager
+def compiled_apart(modules: Iterable[Module]) -> Iterator[None]:
+    """Where a graph around these gated modules is set aside, each is compiled by itself, with the same settings."""
+    token = _apart.set(_apart.get().union(modules))
+    try:
+        yield
+    finally:
+        _apart.reset(token)
+
+
+def _compiler_for(module: Module) -> dynamo.Compiler | None:
+    return _compiler.get() if module in _apart.get() and not _has_graph(module) else None
+
+
+def set_aside() -> bool:
+    """Whether a graph was set aside for the current call to be reached."""
+    return _compiler.get() is not None

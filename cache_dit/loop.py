@@ -29,7 +29,6 @@ class PipelineRun(Run):
         self._timesteps: Any = None
         self._levels = torch.empty(0)  # the same, on the host
         self._times: list[conditions.Stamp] = []  # as the step's first call was given them
-        self._false_starts = 0
         super().__init__(policy, notes)
 
     @property
@@ -54,22 +53,21 @@ class PipelineRun(Run):
         if stepped:
             self.stepped = []
             self.next_step()
-        timesteps = getattr(scheduler, "timesteps", None)
-        if timesteps is not self._timesteps or self.step == self.steps or (stepped and self._rewound(call)):
-            self._false_starts = self._false_starts + 1 if self.step == 1 != self.steps else 0
-            if self._false_starts > 1:
-                self.give_up("the pipeline rewinds its scheduler after each step, as it does to work on tiles")
+        timesteps, back = getattr(scheduler, "timesteps", None), self._rewound(call) if stepped else 0
+        if timesteps is not self._timesteps or self.step == self.steps or back:
+            if self.step != self.steps and 1 in (self.step, back):
+                self.give_up("the pipeline takes a step of its scheduler again, as it does to work on tiles")
             self.restart()
             self._timesteps, self.steps, self.stepped = timesteps, None, []
         if not self.calls:
             self._times = conditions.times(call.arguments)
 
-    def _rewound(self, call: Call) -> bool:
-        """Whether this call takes the last step again, on other latents."""
-        if (index := getattr(self.scheduler, "step_index", None)) is not None:
-            return index < self.start + self.step
+    def _rewound(self, call: Call) -> int:
+        """By how many steps the pipeline has gone back since the scheduler's last one."""
+        if hasattr(self.scheduler, "step_index"):
+            return max(0, self.start + self.step - int(self.scheduler.step_index or self.start))
         times = conditions.times(call.arguments)
-        return 0 < len(times) == len(self._times) and all(map(conditions.Stamp.same, times, self._times))
+        return int(0 < len(times) == len(self._times) and all(map(conditions.Stamp.same, times, self._times)))
 
     def on_step(self, scheduler: Any, arguments: dict[Any, Any]) -> Any:
         """The guided output, the first of the `arguments` to `scheduler.step`, after the cache has had its say."""

@@ -201,6 +201,8 @@ class Run:
 class CountedRun(Run):
     """A bare model in its user's loop. Timesteps can repeat in bf16, so it counts calls."""
 
+    expects_guidance = False  # a cache may know that this model is usually called twice a step
+
     def __init__(self, policy: Policy, notes: Notes, steps: int | None, calls_per_step: int | None) -> None:
         self.steps, self.calls_per_step = steps, calls_per_step
         self._position = -1
@@ -212,7 +214,7 @@ class CountedRun(Run):
         if self.calls_per_step is None:
             if not self._position:
                 self._first = call.arguments
-            elif not guides(call.arguments, self._first):
+            elif not guides(call.arguments, self._first, self.expects_guidance and self._position == 1):
                 self.calls_per_step, self._first = self._position, {}
         if self._position == self.calls_per_step:
             self._position = 0

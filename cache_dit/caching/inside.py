@@ -1,8 +1,6 @@
 """What the block and layer caches share: they skip modules inside a model, which runs its own `forward`."""
 
-import functools
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from torch.nn import Module
@@ -16,27 +14,13 @@ def run_with(call: Call, handlers: Mapping[Module, Handler], compile_parts: bool
 
     A model that is compiled as a whole runs without its graph; with `compile_parts`, each part gets one instead.
     """
-    if compile_parts:
-        handlers = {part: functools.partial(_compiled, handler) for part, handler in handlers.items()}
 
     def inside(call: Call) -> Any:
-        with gates.gated(Layer.BLOCKS, handlers):
+        with gates.gated(Layer.BLOCKS, handlers), gates.compiled_apart(handlers if compile_parts else ()):
             return call()
 
     with gates.reachable(call.target, handlers), gates.gated(Layer.BLOCKS, {trees.unwrapped(call.target): inside}):
         return call()
-
-
-def _compiled(handler: Handler, call: Call) -> Any:
-    compiler = gates.set_aside()
-    if compiler is None or gates.is_compiled(call.target):
-        return handler(call)
-
-    def proceed(*args: Any, **kwargs: Any) -> Any:
-        output = compiler(call.target._call_impl)(*args, **kwargs)
-        return trees.map_tensors(lambda _, tensor: tensor.clone(), output)  # the next block replays the same CUDA graph
-
-    return handler(replace(call, proceed=proceed))
 
 
 def pass_over(module: Module) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch.nn import Module
 
-from cache_dit import blocks, checks, gates, trees
+from cache_dit import blocks, checks, conditions, gates, trees
 from cache_dit.caching import inside
 from cache_dit.caching.forecast import History
 from cache_dit.caching.shelf import Forecaster, Outputs, Reuse, Shelf
 from cache_dit.gates import Call
-from cache_dit.run import Branch, Cache, Run
+from cache_dit.run import Branch, Cache, CountedRun, Run
 from cache_dit.summary import CacheStats
 
 
@@ -93,12 +93,16 @@ class _Layers(Cache):
         super().__init__(run)
         self.policy = policy
         self.shares: dict[str, dict[Module, float]] = {}  # of the model's weights, which stand in for its work
+        self.first = 0  # the step at which a bare model's current generation began
+        self.times: list[float] = []  # its last two that differ
 
     def call(self, call: Call, branch: Branch) -> tuple[Any, float]:
         if branch.model not in self.shares:
             total = _size(call.target)
             self.shares[branch.model] = {layer: _size(layer) / total for layer in self.policy.layers(call.target)}
-        shares, config, step = self.shares[branch.model], self.policy.config, self.run.step
+        if isinstance(self.run, CountedRun) and self.run.steps is None and not branch.position:
+            self._follow_time(call)
+        shares, config, step = self.shares[branch.model], self.policy.config, self.run.step - self.first
         due = step < config.warmup_steps or step % config.interval == 0
         upcoming = list(branch.memory.values())  # in the order of their calls
         following = dict(itertools.pairwise(upcoming))
@@ -127,6 +131,16 @@ class _Layers(Cache):
         if not turns:
             self.run.say(f"Nothing is skipped: no call reaches layers={config.layers!r}.")
         return output, 1 - sum(shares[layer] for layer in skipped)
+
+    def _follow_time(self, call: Call) -> None:
+        """With no step count, a new generation shows only in that time turns back. Reading it costs a host sync."""
+        for stamp in conditions.times(call.arguments)[:1]:
+            now = stamp.value.max().item()
+            if len(self.times) == 2 and (now - self.times[1]) * (self.times[1] - self.times[0]) < 0:
+                self.run.forget()
+                self.first, self.times = self.run.step, []
+            if now not in self.times[-1:]:
+                self.times = [*self.times[-1:], now]
 
     def report(self, model: str, stats: CacheStats) -> list[CacheStats]:
         return [replace(stats, cache_options={"name": model, "cache_config": self.policy.config})]

@@ -26,12 +26,12 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Shelf(MutableMapping[Any, torch.Tensor]):
-    """Tensors by key. With `offload`, CUDA tensors wait on the host, and travel on a side stream."""
+    """Tensors by key. With `offload`, they wait on the host; CUDA's are pinned, and travel on a side stream."""
 
     def __init__(self, offload: bool = False) -> None:
         self._offload = offload
         self._tensors: dict[Any, tuple[torch.Tensor, torch.device]] = {}
-        self._arriving: dict[Any, torch.Tensor] = {}
+        self._arriving: dict[Any, tuple[torch.Tensor, torch.cuda.Event]] = {}
 
     def __setitem__(self, key: Any, tensor: torch.Tensor) -> None:
         """The shelf takes the tensor over; the caller must not change it afterwards."""
@@ -43,15 +43,17 @@ class Shelf(MutableMapping[Any, torch.Tensor]):
             with torch.cuda.stream(side):
                 stored = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
             tensor.record_stream(side)
+        elif self._offload:
+            stored = tensor.cpu()
         self._tensors[key] = stored, tensor.device
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         stored, device = self._tensors[key]
-        if stored.device == device:
-            return stored
         self._fetch(key)
-        tensor, main = self._arriving.pop(key), torch.cuda.current_stream(device)
-        main.wait_stream(_side_stream(device))
+        if key not in self._arriving:
+            return stored.to(device)
+        (tensor, arrived), main = self._arriving.pop(key), torch.cuda.current_stream(device)
+        main.wait_event(arrived)
         tensor.record_stream(main)
         return tensor
 
@@ -66,9 +68,10 @@ class Shelf(MutableMapping[Any, torch.Tensor]):
 
     def _fetch(self, key: Any) -> None:
         stored, device = self._tensors[key]
-        if stored.device != device and key not in self._arriving:
-            with torch.cuda.stream(_side_stream(device)):  # the same stream as the copy out, so after it
-                self._arriving[key] = stored.to(device, non_blocking=True)
+        if self._offload and device.type == "cuda" and key not in self._arriving:
+            side = _side_stream(device)
+            with torch.cuda.stream(side):  # the same stream as the copy out, so after it
+                self._arriving[key] = stored.to(device, non_blocking=True), side.record_event()
 
     def __delitem__(self, key: Any) -> None:
         self._arriving.pop(key, None)

@@ -113,6 +113,8 @@ class _Steps(Cache):
             self.trajectories[scheduler] = trajectory
             if scheduler is run.scheduler:
                 self.computed = _across(trajectory.computed, run.handover(), run.steps)
+            for each in self.trajectories.values():  # they repay up to the next computed step
+                each.computed = self.computed or each.computed
         return self.trajectories.get(scheduler)
 
     def restart(self) -> None:
