@@ -1,9 +1,12 @@
 """What a run skipped, as data and as a readable report."""
 
 import html
+import statistics
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
+
+from cache_dit import trees
 
 
 @dataclass
@@ -55,6 +58,7 @@ class CacheStats:
             "steps": "".join("#" if step in computed else "." for step in range(first, first + self.steps)),
             "computed": " ".join(map(str, self.computed_steps)),
             "forecast error": "  ".join(f"{step}:{error:.1%}" for step, error in self.forecast_errors.items()),
+            "distances": _spread([d for _, d in trees.leaves([self.residual_diffs, self.cfg_residual_diffs]) if d > 0]),
             "held": f"{self.bytes_held / 2**20:.2f} MiB",
             "note": " ".join(self.notes),
         }
@@ -68,6 +72,10 @@ class CacheStats:
             if text
         ]
         return "\n".join([head, *lines])
+
+
+def _spread(values: list[float]) -> str:
+    return f"{min(values):.3f} to {max(values):.3f}, median {statistics.median(values):.3f}" if values else ""
 
 
 class Summary(list[CacheStats]):

@@ -171,6 +171,7 @@ def test_it_skips_while_the_first_residual_is_near_that_of_the_last_computed_cal
     cache_dit.enable_cache(model, cache_config=always(residual_diff_threshold=0.3))
     assert replay(model, calls)[1] == expected
     assert cache_dit.summary(model)[-1].residual_diffs == pytest.approx(distances)
+    assert f"{min(distances.values()):.3f} to {max(distances.values()):.3f}" in str(cache_dit.summary(model))
 
 
 def test_separate_guidance_calls_keep_separate_caches_with_no_flag():
