@@ -44,12 +44,7 @@ def enable_cache(
     target = pipe_or_adapter
     if target is None:
         raise ValueError("enable_cache needs a pipeline or a transformer; got None")
-    checks.one_of("offload", offload, (True, False))
-    checks.one_of("enable_separate_cfg", enable_separate_cfg, (True, False, None))
-    if num_inference_steps is not None:
-        checks.number("num_inference_steps", num_inference_steps, 1, whole=True)
-    if speedup is not None:
-        checks.number("speedup", speedup, 1)
+    _check(speedup, num_inference_steps, enable_separate_cfg, offload)
     if quantize_config is not None:
         lazy.load("legacy.unsupported").refuse("quantize_config")
     if kwargs:
@@ -57,13 +52,14 @@ def enable_cache(
             cache_config, calibrator_config, kwargs, list(inspect.signature(enable_cache).parameters)[:-1]
         )
 
-    # With no `cache_config`, whatever only cache-dit's block cache has a use for asks for that.
+    # With no `cache_config`, an argument that belongs to the block cache asks for its defaults.
     owners = targets(target)
+    is_adapter = owners[0] is not target
     tuned = calibrator_config is not None or params_modifiers or getattr(target, "params_modifiers", None)
     placed = parallelism_config is not None or attention_backend is not None
     if cache_config is None and speedup is None:
         flag_alone = enable_separate_cfg is not None and num_inference_steps is None
-        if tuned or flag_alone or (owners != [target] and not placed):
+        if tuned or flag_alone or (is_adapter and not placed):
             cache_config = DBCacheConfig()
     if speedup is not None and cache_config is not None:
         raise ValueError(f"give speedup={speedup!r} or a {type(cache_config).__name__}'s settings, not both")
@@ -81,7 +77,7 @@ def enable_cache(
     kind = cache_config.cache_type if isinstance(cache_config, BasicCacheConfig) else None
     if kind is CacheType.NONE:
         sessions = [(owner, None) for owner in owners]
-    elif kind and (kind is CacheType.DBPrune or tuned or lazy.has_adapter(target)):
+    elif kind and (kind is CacheType.DBPrune or tuned or is_adapter or lazy.has_adapter(target)):
         translate = lazy.load("legacy.translate")
         sessions, adapter = translate.prepare(target, cache_config, calibrator_config, params_modifiers, offload)
     elif not placed or any(value is not None for value in (cache_config, speedup, num_inference_steps)):
@@ -94,12 +90,22 @@ def enable_cache(
     return target._adopt(adapter) if adapter and hasattr(target, "_adopt") else target
 
 
+def _check(speedup: float | None, steps: int | None, separate_cfg: bool | None, offload: bool) -> None:
+    checks.one_of("offload", offload, (True, False))
+    checks.one_of("enable_separate_cfg", separate_cfg, (True, False, None))
+    if steps is not None:
+        checks.number("num_inference_steps", steps, 1, whole=True)
+    if speedup is not None:
+        checks.number("speedup", speedup, 1)
+
+
 def targets(thing: Any) -> list[Any]:
     """The pipeline or the bare models that an adapter stands for. Anything else stands for itself."""
     return thing._cache_targets() if hasattr(type(thing), "_cache_targets") else [thing]
 
 
 def _place(target: Any, config: parallel.ParallelismConfig | None, attention_backend: str | None) -> None:
+    """Set the ranks and the attention kernel. A backend named in `config` wins."""
     if config is None:
         if attention_backend is not None:
             lazy.find("set_attn_backend")(target, attention_backend)
@@ -138,7 +144,7 @@ def reset(pipe_or_model: Any) -> None:
 def summary(adapter_or_others: Any, details: bool = False, logging: bool = True, **kwargs: Any) -> list[CacheStats]:
     """What the latest run computed and skipped. The list prints as a report, which `logging` logs at info level."""
     entries = []
-    for owner in filter(lambda owner: owner is not None, targets(adapter_or_others)):
+    for owner in [] if adapter_or_others is None else targets(adapter_or_others):
         model = next(iter(pipelines.denoisers(owner).values()))
         config = parallel.config_of(model) or getattr(model, "_parallelism_config", None)  # a server's own label
         wanted = (stats for stats in session.latest(owner) if owner is adapter_or_others or not stats.stack)

@@ -7,9 +7,10 @@ from types import ModuleType
 from typing import Any
 
 _PUBLIC = {
-    "legacy.adapter": "BlockAdapter BlockAdapterRegister ForwardPattern PatchFunctor get_adapter supported_pipelines"
+    "legacy.adapter": "BlockAdapter ForwardPattern PatchFunctor"
     " Pattern_0 Pattern_1 Pattern_2 Pattern_3 Pattern_4 Pattern_5",
     "legacy.calibrators": "CalibratorConfig DMDCalibratorConfig FoCaCalibratorConfig TaylorSeerCalibratorConfig",
+    "legacy.families": "BlockAdapterRegister get_adapter supported_pipelines",
     "legacy.labels": "strify",
     "legacy.masks": "steps_mask",
     "legacy.prune": "DBPruneConfig",
@@ -22,7 +23,7 @@ NAMES = {name: home for home, names in _PUBLIC.items() for name in names.split()
 
 # Each old module, and the one whose contents it shows.
 _PATHS = {
-    "caching.block_adapters": "legacy.adapter",
+    "caching.block_adapters": "legacy.families",
     "caching.cache_adapters": "legacy.subclassing",
     "caching.cache_adapters.cache_adapter": "legacy.subclassing",
     "caching.cache_blocks": "legacy.subclassing",
@@ -53,9 +54,9 @@ def find(name: str) -> Any:
 
 
 def has_adapter(target: Any) -> bool:
-    """Whether `target` is an adapter, or one is registered for it. Neither can be so before their module has loaded."""
-    module = sys.modules.get("cache_dit.legacy.adapter")
-    return module is not None and module.is_adapted(target)
+    """Whether `target` has a registered adapter. It cannot have one before their module has loaded."""
+    module = sys.modules.get("cache_dit.legacy.families")
+    return module is not None and module.is_registered(target)
 
 
 class OldPaths:

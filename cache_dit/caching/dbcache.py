@@ -13,7 +13,7 @@ from cache_dit.caching.config import BasicCacheConfig
 from cache_dit.caching.rules import CachedContextManager
 from cache_dit.caching.stack import Ledger, Memory, Pass, Stack
 from cache_dit.gates import Call
-from cache_dit.run import Branch, Cache, Run
+from cache_dit.run import Branch, Cache, CountedRun, Run
 from cache_dit.summary import CacheStats
 
 # A model's lists of blocks join into one stack, except where cache-dit's settings count blocks in another way:
@@ -22,17 +22,25 @@ _SEPARATE_LISTS = (
     "Boogu", "Bria", "Chroma", "Flux2", "HiDream", "HunyuanImage", "HunyuanVideo", "LongCatImage", "OvisImage"
 )  # fmt: skip
 _LAST_LIST = ("AuraFlow",)
+# cache-dit takes a bare model of these classes to be called twice a step. We do unless its timestep moves on at once.
+_GUIDED = (
+    "Boogu", "Chroma", "ChronoEdit", "CogView4", "Cosmos", "GlmImage", "Helios", "HunyuanImage", "HunyuanVideo15",
+    "JoyImage", "Kandinsky5", "Krea2", "LongCatImage", "OvisImage", "QwenImage", "SkyReelsV2", "Wan",
+)  # fmt: skip
+
+
+def _is_among(model: Module, prefixes: tuple[str, ...]) -> bool:
+    return any(cls.__name__.startswith(prefixes) for cls in type(trees.unwrapped(model)).__mro__)
 
 
 def layout(model: Module, ends: int = 0) -> list[tuple[str, ...]]:
     """The paths of each of a model's stacks. Lists too short for the `ends`, which always run, are joined."""
     lists = blocks.find_stacks(model)
     lengths = [len(members) for members in lists.values()]
-    names = [cls.__name__ for cls in type(trees.unwrapped(model)).__mro__]
     separate = _SEPARATE_LISTS + ("Flux",) * (os.environ.get("CACHE_DIT_FLUX_ENABLE_DUMMY_BLOCKS") == "0")
-    if any(name.startswith(separate) for name in names) and min(lengths) >= ends < max(lengths):
+    if _is_among(model, separate) and min(lengths) >= ends < max(lengths):
         return [(path,) for path in lists]
-    if any(name.startswith(_LAST_LIST) for name in names) and ends < lengths[-1]:
+    if _is_among(model, _LAST_LIST) and ends < lengths[-1]:
         return [tuple(lists)[-1:]]
     return [tuple(lists)]
 
@@ -76,6 +84,8 @@ class _Blocks(Cache):
             self.policy.check({branch.model: model})
             stacks = self.policy.stacks(branch.model, model)
             self.ledgers[branch.model] = [Ledger(stack, stack.blocks(model)) for stack in stacks]
+            if isinstance(self.run, CountedRun):
+                self.run.expects_guidance = _is_among(model, _GUIDED)
         passes = [self._begin(ledger, branch, model) for ledger in self.ledgers[branch.model]]
         try:
             output = inside.run_with(call, {block: way for way in passes for block in way.ledger.members})

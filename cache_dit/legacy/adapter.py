@@ -1,14 +1,13 @@
 """`BlockAdapter`: the user's word on which blocks form stacks. We only read it; the model's `forward` still runs."""
 
-import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any
 
-from torch.nn import Module, ModuleList
+from torch.nn import Module, ModuleList, Sequential
 
 from cache_dit import blocks, pipelines, session, trees
 from cache_dit.caching.cut import Wiring
@@ -19,12 +18,6 @@ from cache_dit.logger import init_logger
 logger = init_logger(__name__)
 
 _H, _E = "hidden_states", "encoder_hidden_states"
-
-# The class names that cache-dit knows by prefix. Here they are only a list to show: blocks are found by structure.
-_FAMILIES = """Flux Mochi CogVideoX Wan HunyuanVideo QwenImage LTX Allegro CogView3Plus CogView4 Cosmos EasyAnimate
-SkyReelsV2 StableDiffusion3 ConsisID DiT Amused BriaFibo Bria Lumina OmniGen PixArt Sana StableAudio VisualCloze
-AuraFlow Chroma ShapE HiDream HunyuanDiT HunyuanDiTPAG Kandinsky5 PRX HunyuanImage ChronoEdit ZImage OvisImage
-LongCatImage GlmImage Helios ErnieImage BooguImage Krea2 JoyImage AnyFlow"""
 
 
 class ForwardPattern(Enum):
@@ -67,7 +60,7 @@ class PatchFunctor:
         if getattr(transformer, "_is_patched", False) or getattr(transformer, "_is_parallelized", False):
             return transformer
         if not type(trees.unwrapped(transformer)).__module__.startswith("diffusers"):
-            logger.warning("%s is not applied: %s is not from diffusers.", type(self).__name__, _name(transformer))
+            logger.warning("%s is not applied: %s is not from diffusers.", type(self).__name__, name_of(transformer))
             return transformer
         return self._apply(transformer, **kwargs)
 
@@ -177,11 +170,13 @@ class BlockAdapter:
             for name, members in sorted(trees.unwrapped(model).named_children())
             if isinstance(members, ModuleList)
             and (not self.check_prefixes or name.startswith(tuple(self.allow_prefixes)))
-            and (not self.check_suffixes or all(_name(b).endswith(tuple(self.allow_suffixes)) for b in members))
+            and (not self.check_suffixes or all(name_of(b).endswith(tuple(self.allow_suffixes)) for b in members))
             and all(pattern.fits(members) for pattern in flat(self.forward_pattern))
         ]
         if not lists:
-            raise ValueError(f"{_name(model)} has no list of blocks that fits {self.forward_pattern}; name its blocks")
+            raise ValueError(
+                f"{name_of(model)} has no list of blocks that fits {self.forward_pattern}; name its blocks"
+            )
         return (min if self.blocks_policy == "min" else max)(lists, key=len)
 
     def _patterns(self, stacks: list[list[Any]]) -> list[list[ForwardPattern | None]]:
@@ -194,68 +189,13 @@ class BlockAdapter:
             if not isinstance(pattern, ForwardPattern | None):
                 raise TypeError(f"forward_pattern must be a ForwardPattern; got {pattern!r}")
             if pattern and self.check_forward_pattern and not pattern.fits(stack):
-                raise ValueError(f"{_name(stack[0])}.forward lacks the arguments {pattern.In} of {pattern.name}")
+                raise ValueError(f"{name_of(stack[0])}.forward lacks the arguments {pattern.In} of {pattern.name}")
         return [[patterns.pop(0) for _ in own] for own in stacks]
-
-
-class BlockAdapterRegister:
-    """Adapters by the start of a class's name. A class needs one only if its blocks cannot be found."""
-
-    _builders: ClassVar[dict[str, Callable[..., BlockAdapter]]] = {}
-
-    @classmethod
-    def register(cls, name: str, supported: bool = True) -> Callable[[Any], Any]:
-        def store(builder: Any) -> Any:
-            if supported:
-                cls._builders[name] = builder
-            return builder
-
-        return store
-
-    @classmethod
-    def is_supported(cls, pipe_or_module: Any) -> bool:
-        known = _name(pipe_or_module).startswith(tuple(supported_pipelines()[1]))
-        return known or cls.get_adapter(pipe_or_module) is not None
-
-    @classmethod
-    def get_adapter(cls, pipe_or_module: Any, **kwargs: Any) -> BlockAdapter | None:
-        if adapter := cls._registered(pipe_or_module, **kwargs):
-            return adapter
-        with contextlib.suppress(TypeError, ValueError):
-            return plain_adapter(pipe_or_module, **kwargs)._normalized()
-        return None
-
-    @classmethod
-    def _registered(cls, target: Any, **kwargs: Any) -> BlockAdapter | None:
-        for prefix, builder in cls._builders.items():
-            if _name(target).startswith(prefix) and not isinstance(target, str):
-                return builder(target if pipelines.is_pipeline(target) else FakeDiffusionPipeline(target), **kwargs)
-        return None
-
-
-get_adapter = BlockAdapterRegister.get_adapter
-
-
-def supported_pipelines() -> tuple[int, list[str]]:
-    """How many families cache-dit names or were registered, and their prefixes. Most other models work too."""
-    names = list(dict.fromkeys([*_FAMILIES.split(), *BlockAdapterRegister._builders]))
-    return len(names), names
-
-
-def is_adapted(target: Any) -> bool:
-    registered = _name(target).startswith(tuple(BlockAdapterRegister._builders))
-    return registered or isinstance(target, BlockAdapter | FakeDiffusionPipeline)
-
-
-def plain_adapter(target: Any, **kwargs: Any) -> BlockAdapter:
-    return BlockAdapter(**{"pipe" if pipelines.is_pipeline(target) else "transformer": target}, **kwargs)
 
 
 def paths_of(model: Module, stack: Any) -> tuple[str, ...]:
     """Where the blocks of a stack are in the model: whole lists by their own path, other blocks one by one."""
-    left = (
-        [trees.unwrapped(block) for block in stack] if isinstance(stack, Module) and hasattr(stack, "__len__") else []
-    )
+    left = [trees.unwrapped(block) for block in stack] if isinstance(stack, ModuleList | Sequential) else []
     if not left:
         raise TypeError(f"blocks must be a ModuleList that has blocks, or a list of them; got {stack!r:.80}")
     places = list(_places(trees.unwrapped(model)))
@@ -263,7 +203,7 @@ def paths_of(model: Module, stack: Any) -> tuple[str, ...]:
     while left:
         found = next(((path, members) for path, members in places if left[: len(members)] == members), None)
         if found is None:
-            raise ValueError(f"blocks holds a {_name(left[0])} that is no part of its {_name(model)}")
+            raise ValueError(f"blocks holds a {name_of(left[0])} that is no part of its {name_of(model)}")
         paths.append(found[0])
         del left[: len(found[1])]
     return tuple(paths)
@@ -290,7 +230,7 @@ def _nested(name: str, value: Any, models: list[Module]) -> list[list[Any]]:
     return [flat(own) for own in value]
 
 
-def _name(thing: Any) -> str:
+def name_of(thing: Any) -> str:
     if isinstance(thing, Module):
         thing = trees.unwrapped(thing)
     return thing if isinstance(thing, str) else type(thing).__name__

@@ -13,8 +13,9 @@ from cache_dit.caching.dbcache import BlockCache
 from cache_dit.caching.stack import Stack
 from cache_dit.gates import Call, Layer
 from cache_dit.legacy import calibrators, masks, settings
-from cache_dit.legacy.adapter import BlockAdapter, BlockAdapterRegister, flat, paths_of, plain_adapter
+from cache_dit.legacy.adapter import BlockAdapter, FakeDiffusionPipeline, flat, paths_of
 from cache_dit.legacy.calibrators import CalibratorConfig
+from cache_dit.legacy.families import BlockAdapterRegister, plain_adapter
 from cache_dit.legacy.prune import DBPruneConfig, Prune
 from cache_dit.logger import init_logger
 
@@ -83,6 +84,8 @@ def prepare(
     target: Any, config: BasicCacheConfig, calibrator: Any, modifiers: Any, offload: bool
 ) -> tuple[list[tuple[Any, session.Session]], BlockAdapter]:
     """The sessions to install, each with its owner, and the adapter that they follow. Nothing is changed."""
+    if isinstance(target, FakeDiffusionPipeline):
+        target = target.transformer
     if not isinstance(adapter := target, BlockAdapter):
         adapter = BlockAdapterRegister._registered(target) or plain_adapter(target)
     modifiers = flat(adapter.params_modifiers) or flat(modifiers)
@@ -162,12 +165,12 @@ class _CountingPipeline(session.PipelineSession):
                 each.reset()
 
 
-def refresh_context(transformer: Module, *, verbose: bool = False, **kwargs: Any) -> None:
+def refresh_context(transformer: Any, *, verbose: bool = False, **kwargs: Any) -> None:
     """Start a bare transformer's cache afresh, with these settings merged in for good.
 
     Give plain fields, or else `cache_config=` and `calibrator_config=`. A pipeline starts afresh at every call.
     """
-    live = session.session_of(transformer)
+    live = None if transformer is None else session.session_of(transformer)
     if not isinstance(live, session.ModelSession):
         logger.warning("refresh_context does nothing here: it is for a transformer that has a cache of its own.")
         return

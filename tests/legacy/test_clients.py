@@ -64,6 +64,19 @@ def test_sglang_refreshes_its_own_class_for_each_request():
     assert trace(model, 8, branches=2) == "".join(digit * 2 for digit in "11001001")
 
 
+@torch.no_grad()
+def test_a_guided_family_keeps_its_branches_apart_even_if_their_latents_differ():
+    model = cache_dit.enable_cache(WanTransformer3DModel(), eager())
+    for step in range(4):
+        for branch in range(2):
+            latent, prompt, time = inputs(step, branch)
+            model(latent + branch, prompt, time)
+    stats = cache_dit.summary(model)[-1]
+    assert stats.cached_steps == stats.cfg_cached_steps == [2, 3]
+    cache_dit.refresh_context(model)
+    assert trace(model, 4) == "1100"  # a request without guidance
+
+
 def test_sglang_gives_two_transformers_full_modifiers_and_no_config():
     high, low = Toy(), Toy()
     modifiers = [

@@ -229,9 +229,9 @@ def test_a_patch_functor_runs_once_on_diffusers_classes(caplog):
 
 def test_refreshing_a_pipeline_or_an_uncached_model_only_warns(caplog):
     pipe = cache_dit.enable_cache(load("flux"), eager())
-    for target in (pipe, pipe.transformer, Toy()):
+    for target in (pipe, pipe.transformer, Toy(), None):
         cache_dit.refresh_context(target, max_warmup_steps=4)
-    assert caplog.text.count("refresh_context does nothing") == 3 and counted(pipe, steps=4)[1] == 2
+    assert caplog.text.count("refresh_context does nothing") == 4 and counted(pipe, steps=4)[1] == 2
 
 
 def test_a_refresh_sets_the_step_count_of_the_default_cache_and_a_bad_one_changes_nothing():
