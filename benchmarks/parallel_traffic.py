@@ -34,6 +34,7 @@ def traffic(call):
         dist.barrier()
         before = written()
         call()
+        dist.barrier()  # the last send may still be on its way
         on_the_wire = written() - before
     sent = [event for event in profile.events() if event.name.startswith("gloo:") and "barrier" not in event.name]
     copies = [(ranks - 1) / (ranks if "all_to_all" in event.name else 1) for event in sent]  # the shares are even

@@ -40,7 +40,8 @@ class ShardedBlocks:
         model, gathers = trees.unwrapped(call.target), self.mesh.gathers
         members = [block for path in self.paths for block in blocks.blocks_at(model, path)]
         seen: dict[Any, Split] = {}
-        with gated(Layer.PARALLEL, dict.fromkeys(members, functools.partial(self.run_block, seen))):
+        handlers = dict.fromkeys(members, functools.partial(self.run_block, seen))
+        with gated(Layer.PARALLEL, handlers), gates.compiled_apart(members):
             result = gathered(call())
         name = type(model).__name__
         if not seen:
@@ -64,8 +65,6 @@ class ShardedBlocks:
                 seen[x.shape] = plan.outputs[path]
             return x
 
-        if gates.set_aside() and not gates.is_compiled(call.target):
-            self.notes.say("A model compiled as a whole runs uncompiled when sharded; use compile_repeated_blocks().")
         block, arguments = trees.unwrapped(call.target), trees.map_tensors(as_before, call.arguments)
         plan = self.plan(call, arguments)
         args, kwargs = _as_called(call, share_of(arguments, plan.inputs, self.mesh.share))

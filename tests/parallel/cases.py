@@ -27,7 +27,10 @@ def case(name, **config):
     def register(inputs):
         def make():
             model, stock = built(name, **config)
-            return model, stock | inputs() | {"return_dict": False}
+            given = inputs()
+            if missing := given.keys() - inspect.signature(model.forward).parameters.keys():
+                pytest.skip(f"this diffusers' {name} takes no {missing}")
+            return model, stock | given | {"return_dict": False}
 
         CASES[inputs.__name__] = make
         return inputs

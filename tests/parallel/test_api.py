@@ -4,6 +4,7 @@ import copy
 import os
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import diffusers
@@ -208,3 +209,15 @@ def test_the_example_runs_under_torchrun(tmp_path):
         ROOT / "examples" / "parallel.py", "--steps", "2", "--check", cwd=tmp_path, CUDA_VISIBLE_DEVICES=""
     )
     assert float(re.search(r"one process: (\S+)", printed)[1]) < 1e-4 and (tmp_path / "picture.png").exists()
+
+
+def test_threads_take_turns():
+    model, inputs = cases.CASES["wan"]()
+    expected = model(**inputs)
+
+    def work(rank):
+        enable_parallelism(model)
+        with ThreadPoolExecutor(3) as pool:
+            return max(pool.map(lambda _: error(model(**inputs), expected), range(6)))
+
+    assert max(on_ranks(2, work, timeout=30)) < 1e-5

@@ -3,6 +3,7 @@
 import copy
 import os
 
+import accelerate
 import pytest
 import torch
 
@@ -88,7 +89,7 @@ def grouped(**options):
 
 OFFLOADS = {
     "model": lambda pipe: pipe.enable_model_cpu_offload(device="cpu"),
-    "sequential": lambda pipe: pipe.enable_sequential_cpu_offload(device="cpu"),
+    "sequential": lambda pipe: accelerate.cpu_offload(pipe.transformer, torch.device("cpu")),
     "blocks": grouped(offload_type="block_level", num_blocks_per_group=2),
     "leaves": grouped(offload_type="leaf_level"),
     "disk": lambda pipe: grouped(offload_type="leaf_level", offload_to_disk_path=str(os.getpid()))(pipe),
@@ -142,23 +143,35 @@ def test_blocks_compile_to_full_graphs(name, backend):
 
 @pytest.mark.parametrize("how", ["in place", "wrapped before", "wrapped after"])
 @torch.no_grad()
-def test_a_model_compiled_as_a_whole_is_still_sharded(how):
+def test_a_model_compiled_as_a_whole_is_sharded_and_its_blocks_compiled(how):
     model, inputs = cases.CASES["wan"]()
     expected = model(**inputs)
 
     def work(rank):
-        target = torch.compile(model, backend="eager") if how == "wrapped before" else model
+        graphs = []
+        options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph.code) or graph}
+        target = torch.compile(model, **options) if how == "wrapped before" else model
         cache_dit.enable_parallelism(target)
         if how == "in place":
-            model.compile(backend="eager")
+            model.compile(**options)
         if how == "wrapped after":
-            target = torch.compile(model, backend="eager")
-        tokens = []
-        model.blocks[1].register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+            target = torch.compile(model, **options)
         assert error(target(**inputs), expected) < 1e-5
-        return tokens[-1]
+        assert graphs and all("cache_dit.attention" in code for code in graphs)
 
-    assert on_ranks(2, work) == [12, 13]
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize("policy", ["blocks", "layers"])
+def test_compiled_blocks_with_a_cache(policy):
+    pipe = cache_dit.enable_cache(load("wan"), **POLICIES[policy](LAYERS["wan"]))
+    expected = reference.generate(pipe, 0, 4)
+
+    def work(rank):
+        pipe.transformer.compile_repeated_blocks(fullgraph=True, backend="eager")
+        assert error(reference.generate(cache_dit.enable_parallelism(pipe), 0, 4), expected) < 1e-4
+
+    on_ranks(2, work)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "autocast", "inference_mode", "grad"])

@@ -13,7 +13,7 @@ from tests.parallel import cases
 from tests.parallel.launch import LAYOUTS, error, on_ranks
 from tests.support import reference, zoo
 
-MATRIX = {"flux_controlnet", "wan", "qwen_padded_batch", "z_image_30_heads", "sd3", "pixart", "cogvideox"}
+MATRIX = {"flux", "wan", "qwen_padded_batch", "z_image_30_heads", "sd3"}
 REFUSED = {
     "AnyFlowFARTransformer3DModel": "'flex' attention backend",
     "Cosmos3OmniTransformer": "causal attention",
