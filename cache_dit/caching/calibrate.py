@@ -12,7 +12,6 @@ from cache_dit import checks, pipelines
 from cache_dit.caching import schedule
 from cache_dit.caching.plan import Plan
 from cache_dit.caching.samplers import Array
-from cache_dit.caching.schedule import Spacing
 from cache_dit.caching.trials import Generate, Trials
 from cache_dit.logger import Notes, init_logger
 
@@ -42,7 +41,7 @@ def calibrate(pipe: Any, run: Generate | Sequence[Generate], speedup: float = 4,
         trials = Trials(pipe, runs, progress.update)
         steps = trials.sampler.steps
         count = schedule.budget(steps, speedup, Notes().say)
-        computed = sorted(Spacing().spread(trials.sampler.levels, count))
+        computed = sorted(schedule.spread(trials.sampler.levels, count))
         dial = Plan(float(speedup), computed=tuple(computed), weights=((),) * count, **trials.subject)
         if reason := next(filter(None, map(dial.misfit, trials.subjects)), None):
             raise ValueError(f"one plan cannot serve every loop of run: {reason}")

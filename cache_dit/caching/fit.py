@@ -10,8 +10,17 @@ import functools
 import numpy as np
 
 from cache_dit.caching.samplers import Array, Sampler
+from cache_dit.caching.schedule import clock
 
 WINDOW = 4  # computed values that an answer may read
+
+# The stand-in, for latents of unit variance and in the time of `clock`.
+SPEED = 0.35  # of the value
+MEMORY = 1.6  # the time in which its direction is forgotten
+RIPPLE, RIPPLE_MEMORY = 0.005, 0.2  # a small, quick wobble about that path
+WANDER = 0.1  # the variance that a stochastic sampler's noise adds to the predicted image, per unit of time
+BIAS, JITTER = 0.008, 0.0005  # the network's error: the smooth part, and what is new at each step
+GUIDED, DENOISED = 0.27, 0.55  # how strongly the value responds to a shift of the latent, early and late
 
 
 class Ledger:
@@ -68,48 +77,24 @@ class Prior:
         self.ledger.give(step, weights @ self.values)
 
 
-P = dict(
-    e0=0.06,
-    e1=0.054,
-    ell=2.5,
-    nu=0.0,
-    al=-0.3,
-    be=-0.3,
-    net=0.014,
-    lnet=0.9,
-    nug=0.004,
-    j=0.25,
-    je=0.03,
-    jsd=0.67,
-    jl=0.4,
-    rough=0.0,
-    d0=3,
-    eps=1.0,
-    walk=0.1,
-    sj=0.0,
-)
-
-
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=4)
 def _stand_in(sampler: Sampler, precision: float) -> tuple[Array, Array]:
-    s, gain = sampler.levels[:-1], abs(sampler.gain)
-    t = np.log((s + P["e0"]) / (1 - s + P["e1"]))
-    m, sm = (t[1:] + t[:-1]) / 2, (s[1:] + s[:-1]) / 2
-    a = 0.35 * np.diff(t) * (2 * (sm + P["e0"])) ** P["al"] * (2 * (1 - sm + P["e1"])) ** P["be"]
-    moves = np.exp(-((abs(m[:, None] - m) / P["ell"]) ** (1 + P["nu"]))) * a * a[:, None]
+    """Its uncached values, as a factor of their covariance, and the slopes of its value in the latent at each step."""
+    levels, gain = sampler.levels[:-1], abs(sampler.gain)
+    time, same = clock(levels), np.eye(len(levels))
+    ticks = np.diff(time)
+    moves = SPEED**2 * np.outer(ticks, ticks) * np.exp(-_distances(time[1:] - ticks / 2) / MEMORY)
     if sampler.stochastic:
-        moves = moves + np.diag(P["walk"] * abs(np.diff(t)))
-    K = np.pad(moves.cumsum(0).cumsum(1), (1, 0)) + P["d0"] ** 2
-    l = np.log((s + 0.01) / (1 - s + 0.003))
-    d = abs(l[:, None] - l) / P["lnet"] * 1.7
-    K += (
-        gain
-        * gain[:, None]
-        * (P["net"] ** 2 * (1 + d) * np.exp(-d) + (P["nug"] ** 2 + (P["eps"] * precision) ** 2) * np.eye(len(s)))
-    )
-    K += P["rough"] ** 2 * np.exp(-abs(s[:, None] - s) / 0.05)
-    L = np.linalg.cholesky(K + 1e-9 * np.eye(len(s)))
-    J = P["j"] * s / (1 - s + P["je"]) + P["jl"] / (s + 0.1)
-    if sampler.stochastic:
-        J = P["sj"] + 0 * s
-    return np.tile(L, 2) / np.sqrt(2), J[:, None] * (1 + P["jsd"] * np.array([-1, 1]))
+        moves += np.diag(WANDER * abs(ticks))
+    path = 1 + np.pad(moves.cumsum(0).cumsum(1), (1, 0)) + RIPPLE**2 * np.exp(-_distances(time) / RIPPLE_MEMORY)
+    # A network's error is of one size in its output, so a large gain magnifies it. It drifts with the log of the SNR.
+    apart = _distances(np.log((levels + 0.01) / (1.003 - levels))) / 2
+    error = BIAS**2 * (1 + apart) * np.exp(-apart) + (JITTER**2 + precision**2) * same
+    factor = np.linalg.cholesky(path + np.outer(gain, gain) * error + 1e-9 * same)
+    # Guidance pulls a drifting latent back early on, and denoising does so late. Models differ: take a stiff and a soft.
+    stiffness = (GUIDED * levels / (1.04 - levels) + DENOISED / (levels + 0.1)) * (not sampler.stochastic)
+    return np.tile(factor, 2) / np.sqrt(2), np.outer(stiffness, [0.1, 1.9])
+
+
+def _distances(points: Array) -> Array:
+    return abs(points[:, None] - points)

@@ -151,7 +151,7 @@ class _Planned(Trajectory):
 
     def _weights(self, step: int, end: int) -> Array:
         if rows := self._planned.get(step):
-            if self._on_schedule(step):
+            if self._on_schedule(step, end):
                 return np.array(rows, dtype=float)
             self._say("The guidance changed where the plan did not expect it; the dial's weights bridge the change.")
         return super()._weights(step, end)

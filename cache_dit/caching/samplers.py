@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cache_dit import pipelines
 from cache_dit.logger import init_logger
 
 Array = np.ndarray
@@ -77,7 +78,7 @@ def unknown(steps: int) -> Sampler:
 
 def _twin(scheduler: Any) -> Any:
     """A copy on the CPU that can be stepped freely. Of a user's subclass, it runs only what diffusers wrote."""
-    kind = next((cls for cls in type(scheduler).__mro__ if _is_stock(cls)), type(scheduler))
+    kind = next((cls for cls in type(scheduler).__mro__ if _is_stock(cls)), pipelines.own_class(scheduler))
     twin: Any = object.__new__(kind)
     for name, value in vars(scheduler).items():
         if name != "step":
@@ -90,7 +91,7 @@ def _twin(scheduler: Any) -> Any:
 
 
 def _is_stock(cls: type) -> bool:
-    return cls.__module__.startswith("diffusers.") and "step" in vars(cls)
+    return getattr(vars(cls).get("step"), "__module__", "").startswith("diffusers.")
 
 
 def _is_flow(scheduler: Any) -> bool:

@@ -1,6 +1,5 @@
 """Follow the uncached trajectory: forecast the skipped steps, and repay the error after the next computed one."""
 
-import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from cache_dit.caching import samplers
 from cache_dit.caching.fit import WINDOW, Prior, solve
 from cache_dit.caching.forecast import weighted_sum
 from cache_dit.caching.samplers import Array, Sampler
-from cache_dit.caching.schedule import Say, Spacing, budget
+from cache_dit.caching.schedule import Say, budget, spread
 
 DIGITS = 6  # weights are rounded as a plan file shows them, so that a saved plan gives the same bits
 
@@ -23,7 +22,7 @@ class Trajectory:
     def __init__(self, sampler: Sampler, computed: frozenset[int]) -> None:
         self.sampler, self.computed = sampler, computed
         self.errors: dict[int, torch.Tensor] = {}  # of the forecast that each computed step replaced; on the device
-        self._ends = [*sorted(computed), sampler.steps]
+        self._foreseen = sorted(computed)  # the caller may still move some of `computed`
         self.forget()
 
     def forget(self) -> None:
@@ -62,7 +61,7 @@ class Trajectory:
         return self._answer(step, sample)
 
     def _end(self, step: int) -> int:
-        return self._ends[bisect.bisect(self._ends, step)]
+        return min((later for later in self.computed if later > step), default=self.sampler.steps)
 
     def _plan(self, step: int) -> None:
         weights = self._weights(step, self._end(step)).round(DIGITS)
@@ -73,9 +72,14 @@ class Trajectory:
         """For each step of the stretch that starts here, a weight on each known value."""
         return solve(*self._prior.equations(step, end))
 
-    def _on_schedule(self, step: int) -> bool:
-        """Whether the known values are those that the schedule foresaw for a stretch that starts here."""
-        return step in self.computed and list(self._known) == self._ends[: self._ends.index(step) + 1][-WINDOW:]
+    def _on_schedule(self, step: int, end: int) -> bool:
+        """Whether this stretch, and the values known at its start, are those that the schedule foresaw."""
+        before = [other for other in self._foreseen if other < end]
+        return (
+            before[-1] == step
+            and before[-WINDOW:] == list(self._known)
+            and end in (*self._foreseen, self.sampler.steps)
+        )
 
     def _value(self, step: int, guided: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
         return weighted_sum([float(self.sampler.gain[step]), float(self.sampler.leak[step])], [guided, sample])
@@ -103,7 +107,7 @@ class Dial:
 
     def schedule(self, steps: int, say: Say) -> frozenset[int]:
         """The computed steps where there is no scheduler to ask."""
-        return Spacing().spread(np.linspace(1, 0, steps + 1), budget(steps, self.speedup, say))
+        return spread(np.linspace(1, 0, steps + 1), budget(steps, self.speedup, say))
 
     def follow(
         self,
@@ -116,4 +120,4 @@ class Dial:
     ) -> Trajectory:
         """For `steps` calls of `scheduler.step`, from `timesteps[start]` on; `arguments` are those of the first."""
         sampler = samplers.describe(scheduler, start, steps, arguments)
-        return Trajectory(sampler, Spacing().spread(sampler.levels, budget(steps, self.speedup, say)))
+        return Trajectory(sampler, spread(sampler.levels, budget(steps, self.speedup, say)))

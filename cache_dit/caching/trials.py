@@ -68,7 +68,7 @@ class _Rollout(Trajectory):
         return output
 
     def _weights(self, step: int, end: int) -> Array:
-        if not self._on_schedule(step):
+        if not self._on_schedule(step, end):
             return super()._weights(step, end)
         if self.pool is not None:
             values = np.stack([self.exact.thin(value) for value in self._known.values()])
