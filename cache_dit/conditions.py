@@ -49,19 +49,18 @@ def _view(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _stamps(arguments: dict[Any, Any], names: Any) -> dict[trees.Path, Stamp]:
+    return dict(_walk({name: arguments.get(name) for name in names}, (), set()))
+
+
+def _walk(tree: Any, start: trees.Path, seen: set[int]) -> Iterator[tuple[trees.Path, Stamp]]:
     """It looks into objects too, such as K/V caches."""
-    seen: set[int] = set()
-
-    def walk(tree: Any, start: trees.Path) -> Iterator[tuple[trees.Path, Stamp]]:
-        for path, leaf in trees.leaves(tree, start):
-            opaque = isinstance(leaf, (*_PLAIN, torch.Tensor, ModuleType)) or callable(leaf) or id(leaf) in seen
-            if opaque or not hasattr(leaf, "__dict__") or len(path) >= _DEEPEST:
-                yield path, Stamp(leaf)
-            else:
-                seen.add(id(leaf))
-                yield from walk(vars(leaf), path)
-
-    return dict(walk({name: arguments.get(name) for name in names}, ()))
+    for path, leaf in trees.leaves(tree, start):
+        opaque = isinstance(leaf, (*_PLAIN, torch.Tensor, ModuleType)) or callable(leaf) or id(leaf) in seen
+        if opaque or not hasattr(leaf, "__dict__") or len(path) >= _DEEPEST:
+            yield path, Stamp(leaf)
+        else:
+            seen.add(id(leaf))
+            yield from _walk(vars(leaf), path, seen)
 
 
 def _time_names(arguments: dict[Any, Any]) -> list[Any]:
@@ -75,7 +74,7 @@ def times(arguments: dict[Any, Any]) -> list[Stamp]:
 def guides(arguments: dict[Any, Any], first: dict[Any, Any], expected: bool = False) -> bool:
     """Whether a call is another guidance branch of the `first`: the same latent and time, but not the same call.
 
-    Where one is `expected`, only another time says that it is not.
+    Where one is `expected`, its latent may differ, and there need be no time.
     """
 
     def equal(names: Any) -> bool:
@@ -83,9 +82,8 @@ def guides(arguments: dict[Any, Any], first: dict[Any, Any], expected: bool = Fa
         return ours.keys() == theirs.keys() and all(ours[path].equal(theirs[path]) for path in ours)
 
     time = _time_names(first)
-    if expected:
-        return equal(time)
-    return bool(time) and equal([*list(first)[:1], *time]) and not equal(list(arguments | first))
+    alike = equal(time) if expected else bool(time) and equal([*list(first)[:1], *time])
+    return alike and not equal(list(arguments | first))
 
 
 class Conditions:

@@ -205,16 +205,16 @@ def is_compiled(module: Module) -> bool:
 @contextmanager
 def reachable(model: Module, parts: Container[Module]) -> Iterator[None]:
     """Compiled modules around `parts` get gates too, which set their graphs aside while the parts have handlers."""
-
-    def around(module: Module) -> Iterator[Module]:
-        if module not in parts:
-            if _has_graph(module):
-                yield trees.unwrapped(module)
-            for child in module.children():
-                yield from around(child)
-
-    with _held(list(around(model))):
+    with _held(list(_graphs_around(model, parts))):
         yield
+
+
+def _graphs_around(module: Module, parts: Container[Module]) -> Iterator[Module]:
+    if module not in parts:
+        if _has_graph(module):
+            yield trees.unwrapped(module)
+        for child in module.children():
+            yield from _graphs_around(child, parts)
 
 
 @contextmanager

@@ -112,7 +112,7 @@ class _Steps(Cache):
             )
             self.trajectories[scheduler] = trajectory
             if scheduler is run.scheduler:
-                self.computed = _across(trajectory.computed, run.handover(), run.steps)
+                self.computed = _across(trajectory.computed, run.handover())
             for each in self.trajectories.values():  # they repay up to the next computed step
                 each.computed = self.computed or each.computed
         return self.trajectories.get(scheduler)
@@ -143,15 +143,9 @@ def _guidance_settings(pipe: Any, step: int) -> list[Any]:
     return [*scales, step < getattr(guider, "zero_init_steps", 0)]
 
 
-def _across(computed: frozenset[int], handover: int | None, steps: int) -> frozenset[int]:
-    """The same number of steps, with the nearest ones moved to where a second model starts with no history."""
+def _across(computed: frozenset[int], handover: int | None) -> frozenset[int]:
+    """The same number of steps, with the nearest one moved to where a second model starts with no history."""
     if handover is None:
         return computed
-    needed = [step for step in (handover, handover - 1, handover + 1) if step < steps][: max(1, len(computed) // 3)]
-    kept = set(computed)
-    for step in needed:
-        spare = kept - {0, *needed}
-        if step not in kept and spare:
-            kept.remove(min(spare, key=lambda other: (abs(other - step), other)))
-        kept.add(step)
-    return frozenset(kept)
+    nearest = sorted(computed - {0}, key=lambda step: (abs(step - handover), step))[:1]
+    return computed.difference(nearest) | {handover}

@@ -4,6 +4,7 @@ import copy
 import inspect
 from dataclasses import dataclass, field
 from functools import cache
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -150,7 +151,11 @@ def flux_ip_adapter():
 
 @scene
 def stochastic_flow():
-    return flux().sampled_by("FlowMatchEulerDiscreteScheduler", shift=3.0, stochastic_sampling=True)
+    return (
+        flux()
+        .sampled_by("FlowMatchEulerDiscreteScheduler", shift=3.0, stochastic_sampling=True)
+        .given(num_inference_steps=24)
+    )
 
 
 # Wan
@@ -199,9 +204,11 @@ def wan_with(name, transformer, channels, **parts):
 
 @scene
 def wan_video_to_video():
-    base = wan_with("WanVideoToVideoPipeline", load("wan").transformer, 3)
+    """The reference model has no VAE, so the video goes in as noisy latents."""
+    video = wan()(seed=1, num_inference_steps=6)
+    base = wan_with("WanVideoToVideoPipeline", load("wan").transformer, 3).given(height=96, width=96)
     del base.request["num_frames"]
-    return base.given(video=[PICTURE.resize((64, 64))] * 5, strength=0.8, num_inference_steps=20, height=64, width=64)
+    return base.given(latents=0.08 * video + 0.92 * noise(*video.shape), strength=0.8, num_inference_steps=20)
 
 
 @scene
@@ -422,3 +429,47 @@ def stable_diffusion_xl():
     _, pooled, _, empty = prompts()
     request = {"pooled_prompt_embeds": pooled, "negative_pooled_prompt_embeds": empty}
     return base.given(**request, denoising_end=0.8, num_inference_steps=20)
+
+
+# Loops of their own kind, untrained
+
+
+@scene
+def cogvideox_dynamic_guidance():
+    transformer = untrained("CogVideoXTransformer3DModel", sample_width=4, sample_height=4, sample_frames=5)
+    pipe = assemble("CogVideoXPipeline", scheduler=diffusers.CogVideoXDDIMScheduler(), transformer=transformer)
+    request = {"prompt_embeds": noise(1, 8, 8), "negative_prompt_embeds": noise(1, 8, 8, seed=1), "num_frames": 5}
+    return Scene(pipe, request | SIZE | {"use_dynamic_cfg": True, "guidance_scale": 2.0})
+
+
+@scene
+def modular_skip_layers():
+    config = need("LayerSkipConfig")([4], fqn="blocks")
+    return modular_wan(need("SkipLayerGuidance")(3.0, 1.0, 0.1, 0.6, skip_layer_config=config))
+
+
+@scene
+def ltx2_with_audio():
+    """The audio has a copy of the scheduler. Only what comes before and after the loop is stood in for."""
+
+    class Both(need("LTX2Pipeline")):
+        def __call__(self, **request):
+            return (torch.cat([part.flatten() for part in super().__call__(**request)]),)
+
+    transformer = untrained("LTX2VideoTransformer3DModel", audio_in_channels=128, audio_out_channels=128)
+    pipe = assemble("LTX2Pipeline", scheduler=flow(), transformer=transformer)
+    moments = {"latents_mean": torch.zeros(1), "latents_std": torch.ones(1)}
+    config = SimpleNamespace(mel_bins=64, latent_channels=8, scaling_factor=1, timestep_conditioning=False)
+    vae = SimpleNamespace(config=config, **moments)
+    vars(pipe).update(connectors=lambda text, mask, **_: (text, text, mask), vae=vae, audio_vae=vae)
+    pipe.__class__ = Both
+    masks = dict.fromkeys(["prompt_attention_mask", "negative_prompt_attention_mask"], torch.ones(1, 5))
+    request = {"prompt_embeds": noise(1, 5, 16), "negative_prompt_embeds": noise(1, 5, 16, seed=1), **masks}
+    return Scene(pipe, request | {"height": 64, "width": 64, "num_frames": 9, "spatio_temporal_guidance_blocks": [1]})
+
+
+def diffusion_forcing():
+    transformer = untrained("SkyReelsV2Transformer3DModel")
+    base = wan_with("SkyReelsV2DiffusionForcingPipeline", transformer, transformer.config.in_channels)
+    text = noise(1, 5, transformer.config.text_dim)
+    return base.given(prompt_embeds=text, negative_prompt_embeds=-text, base_num_frames=5, num_inference_steps=8)

@@ -194,3 +194,11 @@ def test_tiles(name, scheduler, restore):
     exact = scene()
     assert error(enable(scene, name)(), exact) < 1e-5
     assert "tiles" in notes(scene.pipe)
+
+
+@each_policy
+def test_diffusion_forcing(name):
+    """It steps only copies of its scheduler, one for each frame."""
+    scene = scenes.diffusion_forcing()
+    exact = scene()
+    assert error(enable(scene, name)(), exact) < 1e-5 and "Running without the cache" in notes(scene.pipe)

@@ -151,7 +151,7 @@ def test_diffusers_own_cache(name, how):
     config = scenes.need("FirstBlockCacheConfig")(threshold=0.2)
     for model in (scene.pipe.transformer, other.pipe.transformer):
         model.enable_cache(config) if how == "enable_cache" else diffusers.apply_first_block_cache(model, config)
-    with pytest.raises(ValueError, match="FirstBlockCacheConfig|FBCHeadBlockHook"):
+    with pytest.raises(ValueError, match=r"FirstBlockCacheConfig|FBCHeadBlockHook"):
         enable(scene, name)
     assert type(scene.pipe) is diffusers.FluxPipeline
     assert other().equal(scene())  # put on after ours, it runs alone

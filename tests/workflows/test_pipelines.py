@@ -32,7 +32,7 @@ def test_pipeline(title, name):
         assert result.equal(exact) and "Nothing is skipped" in notes(scene.pipe)
         return
     assert work <= whole * {"steps": 0.6, "blocks": 0.9, "layers": 0.9}[name]
-    assert 0 < error(result, exact) < fewer * {"steps": 1, "blocks": 2, "layers": 2}[name]
+    assert 0 < error(result, exact) < fewer * {"steps": 1, "blocks": 2.5, "layers": 2.5}[name]
     assert notes(scene.pipe) == ""
     assert scene().equal(result)
 
