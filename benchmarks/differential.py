@@ -1,7 +1,7 @@
 """Run random configurations through this package and through cache-dit 1.5.3, and compare what they skip and return.
 
-    python -m venv /tmp/old && /tmp/old/bin/pip install cache-dit==1.5.3 diffusers==0.43.0 transformers accelerate
-    python benchmarks/differential.py --old /tmp/old/bin/python
+    python -m venv ../old && ../old/bin/pip install cache-dit==1.5.3 diffusers==0.43.0 transformers accelerate
+    python benchmarks/differential.py --old ../old/bin/python
 
 Both environments need the same torch and diffusers. The configurations steer clear of the faults that
 docs/migrating.md lists; tests/legacy/test_faults.py covers those. Exits with 1 if anything differs.
