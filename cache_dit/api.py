@@ -12,11 +12,9 @@ from cache_dit.caching.layers import LayerCache, LayerCacheConfig
 from cache_dit.caching.plan import Plan
 from cache_dit.caching.steps import StepCache
 from cache_dit.caching.trajectory import Dial
-from cache_dit.logger import init_logger
+from cache_dit.logger import show
 from cache_dit.run import Policy
 from cache_dit.summary import CacheStats, Summary
-
-logger = init_logger(__name__)
 
 
 def enable_cache(
@@ -142,7 +140,7 @@ def reset(pipe_or_model: Any) -> None:
 
 
 def summary(adapter_or_others: Any, details: bool = False, logging: bool = True, **kwargs: Any) -> list[CacheStats]:
-    """What the latest run computed and skipped. The list prints as a report, which `logging` logs at info level."""
+    """What the latest run computed and skipped. The list prints as a report, which `logging` also shows in a script."""
     entries = []
     for owner in [] if adapter_or_others is None else targets(adapter_or_others):
         model = next(iter(pipelines.denoisers(owner).values()))
@@ -151,5 +149,5 @@ def summary(adapter_or_others: Any, details: bool = False, logging: bool = True,
         entries += [dataclasses.replace(stats, parallelism_config=config) for stats in wanted]
     report = Summary(entries or [CacheStats()])
     if logging:
-        logger.info("%s", report)
+        show(report)
     return report

@@ -48,6 +48,17 @@ def init_logger(name: str) -> logging.Logger:
     return logger
 
 
+def show(report: object) -> None:
+    """Log, at info level, a report that the user asked for. It appears unless they have set the package's level.
+
+    A prompt or a notebook echoes the report by itself, so there it is as quiet as any other info message.
+    """
+    logger = init_logger("report")
+    quiet = logging.getLogger(_PACKAGE).level or hasattr(sys, "ps1")
+    logger.setLevel(logging.NOTSET if quiet else logging.INFO)
+    logger.info("%s", report)
+
+
 class Notes:
     """Warnings that their owner gives once, however many calls would repeat them."""
 

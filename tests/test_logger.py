@@ -4,11 +4,12 @@ import copy
 import io
 import logging
 import pickle
+import sys
 
 import pytest
 import torch
 
-from cache_dit.logger import Notes, init_logger
+from cache_dit.logger import Notes, init_logger, show
 
 
 @pytest.fixture
@@ -104,3 +105,15 @@ def test_notes_are_said_once_by_each_owner_and_survive_copying(caplog):
     Notes().say("100% exact")
     assert caplog.messages == ["100% exact", "new", "new", "new", "100% exact"]
     assert {record.levelname for record in caplog.records} == {"WARNING"}
+
+
+@pytest.mark.parametrize(
+    ("level", "interactive", "shown"),
+    [("", False, True), ("warning", False, False), ("", True, False), ("info", True, True)],
+)
+def test_a_report_that_was_asked_for_is_shown_once(start, capsys, monkeypatch, level, interactive, shown):
+    start(CACHE_DIT_LOG_LEVEL=level)
+    if interactive:
+        monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    show("the report")
+    assert capsys.readouterr() == ("", "cache_dit: the report\n" * shown)
