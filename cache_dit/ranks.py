@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-_groups: ContextVar[tuple[Any, ...]] = ContextVar("cache_dit_groups", default=())
+_group: ContextVar[Any] = ContextVar("cache_dit_group", default=None)
 
 
 @contextmanager
-def sharded_over(*groups: Any) -> Iterator[None]:
-    """Inside, each rank holds a share of the tokens. Summing over each process group in turn covers them all."""
-    token = _groups.set(groups)
+def sharded_over(group: Any) -> Iterator[None]:
+    """Inside, each rank of this process group holds a share of the tokens."""
+    token = _group.set(group)
     try:
         yield
     finally:
-        _groups.reset(token)
+        _group.reset(token)
 
 
 def is_sharded() -> bool:
-    return bool(_groups.get())
+    return _group.get() is not None
 
 
 def total(partial: torch.Tensor) -> torch.Tensor:
     """Add up `partial` over those ranks, in place."""
-    for group in _groups.get():
-        torch.distributed.all_reduce(partial, group=group)
+    if is_sharded():
+        torch.distributed.all_reduce(partial, group=_group.get())
     return partial

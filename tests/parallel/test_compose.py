@@ -70,6 +70,21 @@ def test_block_caches_measure_the_whole_sequence(name):  # xDiT 502, vllm-omni 6
     on_ranks(3, work)
 
 
+def test_a_plan_calibrated_on_the_ranks_and_a_forecasting_block_cache():
+    pipe = load("flux")
+
+    def pictures():
+        plan = cache_dit.calibrate(pipe, lambda pipe: reference.generate(pipe, 1, STEPS), speedup=1.5)
+        policies = [(plan,), (BLOCKS, cache_dit.TaylorSeerCalibratorConfig())]
+        return [reference.generate(cache_dit.enable_cache(pipe, *policy), 0, STEPS) for policy in policies]
+
+    def work(rank):
+        cache_dit.enable_parallelism(pipe)
+        return pictures()
+
+    assert error(on_ranks(2, work), [pictures()] * 2) < 1e-4
+
+
 def test_replicas_with_a_cache_stay_independent():
     pipe = cache_dit.enable_cache(load("flux"), BLOCKS)
     expected = [reference.generate(pipe, replica, 4 + replica) for replica in range(2)]
@@ -89,7 +104,7 @@ def grouped(**options):
 
 OFFLOADS = {
     "model": lambda pipe: pipe.enable_model_cpu_offload(device="cpu"),
-    "sequential": lambda pipe: accelerate.cpu_offload(pipe.transformer, torch.device("cpu")),
+    "sequential": lambda pipe: [accelerate.cpu_offload(part, "cpu") for part in (pipe.vae, pipe.transformer)],
     "blocks": grouped(offload_type="block_level", num_blocks_per_group=2),
     "leaves": grouped(offload_type="leaf_level"),
     "disk": lambda pipe: grouped(offload_type="leaf_level", offload_to_disk_path=str(os.getpid()))(pipe),
