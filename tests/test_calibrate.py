@@ -116,5 +116,5 @@ def test_bad_arguments_are_refused(run, options, error, message):
 
 
 def test_a_bare_model_is_refused():
-    with pytest.raises(TypeError, match="needs a pipeline.*FluxTransformer2DModel"):
+    with pytest.raises(TypeError, match=r"needs a pipeline.*FluxTransformer2DModel"):
         cache_dit.calibrate(load("flux").transformer, seeded())

@@ -67,9 +67,9 @@ def build(name, config):
 class Denoiser(torch.nn.Module):
     """The best possible prediction for Gaussian data. Noise levels and conventions are those of the papers."""
 
-    def __init__(self, scheduler):
+    def __init__(self, scheduler, variances):
         super().__init__()
-        self.scheduler, self.calls = scheduler, 0
+        self.scheduler, self.variances, self.calls = scheduler, variances, 0
 
     def forward(self, x, timestep):
         scheduler, self.calls = self.scheduler, self.calls + 1
@@ -85,8 +85,8 @@ class Denoiser(torch.nn.Module):
             signal, noise = math.sqrt(kept), math.sqrt(1 - kept)
         else:
             return x.tanh()
-        spread = signal**2 * VARIANCES + noise**2
-        image, epsilon = signal * VARIANCES * x / spread, noise * x / spread
+        spread = signal**2 * self.variances + noise**2
+        image, epsilon = signal * self.variances * x / spread, noise * x / spread
         if name.startswith("EDM"):
             return (image - x * 0.25 / (noise**2 + 0.25)) * math.hypot(noise, 0.5) / (0.5 * noise)
         velocities = {"flow_prediction": epsilon - image, "v_prediction": signal * epsilon - noise * image}
@@ -94,11 +94,11 @@ class Denoiser(torch.nn.Module):
 
 
 class Loop:
-    def __init__(self, scheduler):
-        self.scheduler, self.transformer = scheduler, Denoiser(scheduler)
+    def __init__(self, scheduler, variances=VARIANCES):
+        self.scheduler, self.transformer = scheduler, Denoiser(scheduler, variances)
 
     def __call__(self, steps, **options):
-        generator = torch.Generator().manual_seed(0)
+        generator, self.latents = torch.Generator().manual_seed(0), []
         if "generator" in inspect.signature(self.scheduler.step).parameters:
             options["generator"] = generator
         self.scheduler.set_timesteps(steps)
@@ -106,6 +106,7 @@ class Loop:
         for t in self.scheduler.timesteps:
             scaled = getattr(self.scheduler, "scale_model_input", lambda x, _: x)(x, t)
             x = self.scheduler.step(self.transformer(scaled, timestep=t), t, x, **options)[0]
+            self.latents.append(x)
         return x
 
 
@@ -125,11 +126,12 @@ def test_half_the_work_is_much_closer_than_half_the_steps(name, config, options)
 
 @each(STOCHASTIC)
 def test_fresh_noise_is_still_removed_on_a_skipped_step(name, config, options):
-    loop = Loop(build(name, config))
-    exact = loop(30, **options)
-    stale = Loop(build(name, config))  # a bare model's cache knows no scheduler, so it forecasts the old noise
-    cache_dit.enable_cache(stale.transformer, num_inference_steps=loop.transformer.calls)
-    assert error(cache_dit.enable_cache(loop)(30, **options), exact) < error(stale(30, **options), exact) * 0.8
+    loop = Loop(build(name, config), variances=0)  # there is one image, so the model's every answer can be foreseen
+    loop(12, **options)
+    exact, calls = torch.stack(loop.latents), loop.transformer.calls
+    cache_dit.enable_cache(loop, speedup=4)(12, **options)
+    assert loop.transformer.calls == calls + calls // 4
+    assert error(torch.stack(loop.latents), exact) < 0.02
 
 
 @each(DETERMINISTIC + STOCHASTIC)
@@ -170,7 +172,7 @@ def test_the_velocity_of_a_straight_path_is_constant_whatever_the_model_predicts
 @pytest.mark.parametrize("name", sorted(n[:-9] for n in dir(diffusers) if n.endswith("Scheduler") and "Flax" not in n))
 def test_no_scheduler_crashes_or_gives_a_nan(name):
     ran = 0
-    for steps, speedups in ((1, [1, 2]), (2, [2]), (3, [1.5]), (5, [1.2, 2]), (13, [None, 3, 13]), (40, [1.1, 4, 19])):
+    for steps, speedups in ((1, [1, 2]), (2, [2]), (3, [1.5]), (5, [1.2, 2]), (13, [1.1, 3, 13]), (30, [None, 7])):
         try:
             loop = Loop(build(name, {}))
             exact = loop(steps)
@@ -186,7 +188,7 @@ def test_no_scheduler_crashes_or_gives_a_nan(name):
 
 def test_a_stranger_is_forecast_raw_and_stepped_only_by_its_loop():
     class Stranger:
-        config, stepped = {}, 0  # noqa: RUF012
+        config, stepped = {}, 0
 
         def set_timesteps(self, steps):
             self.timesteps = torch.arange(steps)

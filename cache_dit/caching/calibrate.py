@@ -17,8 +17,17 @@ from cache_dit.logger import Notes, init_logger
 
 logger = init_logger(__name__)
 
-MOST_TRIALS = 4  # for each unit of `cost`: a trial also pays for the text encoders and the VAE
-MARGIN = [0.0, 0.3]  # dB by which the average must improve
+GAIN = 0.3  # dB; less than this is chance
+HEAD_START = 0.7  # dB for fitted weights over the dial's: on unseen prompts they do better than a few samples show
+# What the search tries, most promising first. Moving single steps as well only fitted the samples at hand.
+SPACINGS: dict[str, tuple[Any, ...]] = {
+    "warm": (False,),
+    "late": (0.015, 0.3, 0.07),
+    "early": (0.3, 0.015, 0.07),
+    "last": (0.4, 1.3),
+    "by_index": (0.1, 0.8),
+    "first": (1.1, 0.45),
+}
 
 
 def calibrate(pipe: Any, run: Generate | Sequence[Generate], speedup: float = 4, *, cost: float = 10) -> Plan:
@@ -41,70 +50,45 @@ def calibrate(pipe: Any, run: Generate | Sequence[Generate], speedup: float = 4,
         trials = Trials(pipe, runs, progress.update)
         steps = trials.sampler.steps
         count = schedule.budget(steps, speedup, Notes().say)
-        computed = sorted(schedule.spread(trials.sampler.levels, count))
-        dial = Plan(float(speedup), computed=tuple(computed), weights=((),) * count, **trials.subject)
+        dial = Plan(
+            float(speedup), computed=_computed(trials, count, schedule.USUAL), weights=((),) * count, **trials.subject
+        )
         if reason := next(filter(None, map(dial.misfit, trials.subjects)), None):
             raise ValueError(f"one plan cannot serve every loop of run: {reason}")
         if count == steps:
             return dial
-        allowed = int(min((cost - 1) * steps / count, cost * MOST_TRIALS))
+        allowed = int(min((cost - 1) * steps / count, 4 + 2 * sum(map(len, SPACINGS.values()))))
         progress.total = len(runs) * (1 + allowed)
         dial, to_beat = trials.score(dial, fit=False)
-        best, errors = trials.score(_search(trials, dial, allowed - 2), fit=False)
-        progress.total = progress.n  # the search can end early
+        best, errors = trials.score(_search(trials, dial, to_beat, allowed - 2), fit=False)
+        progress.total = progress.n  # the search often ends early
     gain = float(np.mean(to_beat - errors))
-    logger.info("On its own runs the fitted plan is %.1f dB closer than the dial.", gain)
-    return best if _better(errors, to_beat) else dial
+    logger.info("On its own runs the best plan found is %.1f dB closer than the dial.", gain)
+    return best if gain > GAIN else dial
 
 
-def _better(errors: Array, than: Array) -> bool:
-    """Samples differ far more than schedules do, so a gain counts only if three in four of them agree on it."""
-    return bool(np.mean(than - errors) > MARGIN[1] and np.mean(errors < than + MARGIN[0]) >= 0.75)
-
-
-def _search(trials: Trials, start: Plan, allowed: int) -> Plan:
-    """Hill-climb the schedule, and fit the weights of each one tried."""
-    best, errors = trials.score(start, fit=True)
-    tried = {best.computed}
-    while len(tried) < allowed:
-        before = best
-        for move in range(_moves(best)):
-            for sign in (1, -1):
-                while len(tried) < allowed and (computed := _moved(best, move, sign)) not in tried:
-                    tried.add(computed)
-                    plan, found = trials.score(_with(best, computed), fit=True)
-                    if not _better(found, errors):
-                        break
-                    best, errors = plan, found
-        if best is before:
-            break
+def _search(trials: Trials, best: Plan, errors: Array, allowed: int) -> Plan:
+    """Choose between the dial's weights and fitted ones, then hill-climb the spacing, in `allowed` trials."""
+    fitted, found = trials.score(best, fit=True)
+    if fit := bool(np.mean(found - errors) < HEAD_START):
+        best, errors = fitted, found
+    spacing, tried = schedule.USUAL, {best.computed}
+    for name, values in [*SPACINGS.items()] * 2:
+        for value in values:
+            other = dataclasses.replace(spacing, **{name: value})
+            computed = _computed(trials, len(best.computed), other)
+            if computed in tried or len(tried) >= allowed:
+                continue
+            tried.add(computed)
+            plan, found = trials.score(dataclasses.replace(best, computed=computed, weights=((),) * len(computed)), fit)
+            if np.mean(errors - found) > GAIN and np.mean(found < errors) >= 0.75:  # the samples must agree
+                spacing, best, errors = other, plan, found
+                break
     return best
 
 
-def _with(plan: Plan, computed: tuple[int, ...]) -> Plan:
-    return dataclasses.replace(plan, computed=computed, weights=((),) * len(computed))
-
-
-def _moves(plan: Plan) -> int:
-    return len(_tents(len(plan.computed)))
-
-
-def _tents(count: int) -> list[Array]:
-    """Ways to shift the computed steps, broad ones first: each moves one step most, and its neighbours with it."""
-    ranks, tents, reach = np.arange(count), [], count / 2
-    while reach > 0.7:
-        centres = np.unique(np.linspace(count - 1, 0, round(count / reach) + 1).round())[::-1]
-        tents += [np.maximum(0, 1 - abs(ranks - centre) / reach) for centre in centres if centre]
-        reach /= 2
-    return tents
-
-
-def _moved(plan: Plan, move: int, sign: int) -> tuple[int, ...]:
-    count, computed = len(plan.computed), np.array(plan.computed)
-    stride = max(1, 0.4 * plan.steps / count)
-    ranks = np.arange(count)
-    skipped = (computed + sign * stride * _tents(count)[move] * (ranks > 0)).round() - ranks  # before each; it rises
-    return tuple((np.maximum.accumulate(skipped.clip(0, plan.steps - count)) + ranks).astype(int).tolist())
+def _computed(trials: Trials, count: int, spacing: schedule.Spacing) -> tuple[int, ...]:
+    return tuple(sorted(schedule.spread(trials.sampler.levels, count, spacing)))
 
 
 @contextmanager

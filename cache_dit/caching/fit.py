@@ -91,7 +91,7 @@ def _stand_in(sampler: Sampler, precision: float) -> tuple[Array, Array]:
     apart = _distances(np.log((levels + 0.01) / (1.003 - levels))) / 2
     error = BIAS**2 * (1 + apart) * np.exp(-apart) + (JITTER**2 + precision**2) * same
     factor = np.linalg.cholesky(path + np.outer(gain, gain) * error + 1e-9 * same)
-    # Guidance pulls a drifting latent back early on, and denoising does so late. Models differ: take a stiff and a soft.
+    # Guidance pulls a drifting latent back early on, and denoising does so late. One model is soft, one stiff.
     stiffness = (GUIDED * levels / (1.04 - levels) + DENOISED / (levels + 0.1)) * (not sampler.stochastic)
     return np.tile(factor, 2) / np.sqrt(2), np.outer(stiffness, [0.1, 1.9])
 

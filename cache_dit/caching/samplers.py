@@ -7,7 +7,8 @@ A latent is `signal * image + noise * epsilon`. Divided by `signal + noise`, it 
 import copy
 import functools
 import inspect
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +53,7 @@ class _Loop:
     signal: tuple[float, ...]
     noise: tuple[float, ...]
     options: tuple[tuple[str, float], ...]
-    twin: Any = field(compare=False)
+    twin: Callable[[], Any] = field(compare=False)  # a weak reference, as a key outlives the call
 
 
 def describe(scheduler: Any, start: int, steps: int, arguments: Mapping[Any, Any] | None = None) -> Sampler:
@@ -64,7 +65,7 @@ def describe(scheduler: Any, start: int, steps: int, arguments: Mapping[Any, Any
         signal, noise = (tuple(scale[start : start + steps + 1].tolist()) for scale in _scales(twin))
         timesteps = tuple(twin.timesteps[start : start + steps].tolist())
         settings = repr([item for item in sorted(twin.config.items()) if not item[0].startswith("_")])
-        return _describe(_Loop(type(twin), settings, timesteps, signal, noise, options, twin))
+        return _describe(_Loop(type(twin), settings, timesteps, signal, noise, options, weakref.ref(twin)))
     except Exception:  # schedulers have no common interface, so a stranger can fail in any way
         init_logger(__name__).debug("%s is of no known family", type(scheduler).__name__, exc_info=True)
         return unknown(steps)
@@ -135,7 +136,7 @@ def _image(scheduler: Any, signal: Array, noise: Array) -> tuple[Array, Array]:
 @functools.lru_cache(maxsize=8)
 @np.errstate(all="ignore")
 def _describe(loop: _Loop) -> Sampler:
-    twin, steps = loop.twin, len(loop.timesteps)
+    twin, steps = loop.twin(), len(loop.timesteps)
     signal, noise = np.array(loop.signal), np.array(loop.noise)
     scale = signal + noise
     levels = noise / scale

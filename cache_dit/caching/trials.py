@@ -19,7 +19,8 @@ from cache_dit.caching.trajectory import DIGITS, Trajectory, split
 Generate = Callable[[Any], object]
 
 _KEPT = 2**21  # numbers of one uncached loop that are kept; a random share of a large latent fits as well as all
-TRUST = [0.3]  # the stand-in model's say in a fit, against one run's
+TRUST = 0.2  # the stand-in model's say in a fit, against one run's
+_UNSEEDED = "run must make the same generation each time; create its generator inside it, with a fixed seed"
 
 
 class _Recording(Trajectory):
@@ -72,7 +73,7 @@ class _Rollout(Trajectory):
             return super()._weights(step, end)
         if self.pool is not None:
             values = np.stack([self.exact.thin(value) for value in self._known.values()])
-            gram, moments = self.pool.get(step) or [TRUST[0] * part for part in self._prior.equations(step, end)]
+            gram, moments = self.pool.get(step) or [TRUST * part for part in self._prior.equations(step, end)]
             wanted, size = self.ledger.wanted(step, end), values.shape[1]
             self.pool[step] = gram + values @ values.T / size, moments + values @ wanted.T / size
             self.used[step] = solve(*self.pool[step]).round(DIGITS).tolist()
@@ -86,9 +87,6 @@ class _Rollout(Trajectory):
             return [np.nan] * 2
         widths = self.sampler.response[-1] if self.sampler.response.any() else np.diff(self.sampler.levels)
         return [float(np.mean(half**2)) for half in np.array_split(widths @ self.ledger.missed, 2)]
-
-
-_UNSEEDED = "run must make the same generation each time; create its generator inside it, with a fixed seed"
 
 
 @dataclasses.dataclass(frozen=True)
