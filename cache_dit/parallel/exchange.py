@@ -105,6 +105,6 @@ def _on_gpu(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float |
     if mask is None and q.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(flash):
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)[:2]
     if mask is not None:  # this kernel wants a full-size bias whose rows are aligned in memory
-        keys = k.shape[2]
+        keys, mask = k.shape[2], mask.clamp(min=torch.finfo(mask.dtype).min / 4)  # it scales the bias, which overflows
         mask = F.pad(mask, (0, -keys % 16)).contiguous()[..., :keys].expand(*q.shape[:3], keys)
     return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, mask, True, scale=scale)[:2]

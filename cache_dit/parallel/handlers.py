@@ -1,6 +1,7 @@
 """What stands in front of a parallel pipeline and its models: it sees that the ranks are making the same picture."""
 
 import re
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,6 @@ from torch.nn import Module
 
 from cache_dit import gates, pipelines, ranks, trees
 from cache_dit.gates import Call, Handler, Layer
-from cache_dit.logger import Notes
 from cache_dit.parallel import inspection
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
 from cache_dit.parallel.mesh import Mesh
@@ -25,7 +25,7 @@ class ParallelModel:
     """A model's handler. It does not hold the model."""
 
     def __init__(self, model: Module, config: ParallelismConfig, mesh: Mesh, device_mesh: Any) -> None:
-        self.config, self.mesh, self.notes = config, mesh, Notes()
+        self.config, self.mesh = config, mesh
         self.backend: Handler
         with _refusing(model), inspection.attention_backend(model, config.attention_backend):
             if getattr(model, "_parallel_config", None) is not None:
@@ -41,8 +41,8 @@ class ParallelModel:
         model, tensors = trees.unwrapped(call.target), trees.tensors(call.arguments).values()
         if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
             raise ValueError("context parallelism carries no gradients, but an input needs one; use torch.no_grad()")
-        if any(x.is_cuda and x.get_device() != torch.cuda.current_device() for x in tensors):
-            self.notes.say("The inputs are not on this rank's current GPU. Do the ranks all use the same one?")
+        if any(x.is_cuda and x.get_device() != torch.cuda.current_device() for x in tensors):  # only rank 0 logs
+            warnings.warn("The inputs are not on this rank's own GPU; move the pipeline there.", stacklevel=1)
         with self.mesh.turn, torch.no_grad(), inspection.attention_backend(model, self.config.attention_backend):
             what = f"{type(model).__name__}({_described(call.arguments)}), {inspection.first_backend(model)} attention"
             self.mesh.agree(what + _cache_of(model), tensors)

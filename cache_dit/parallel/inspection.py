@@ -124,7 +124,8 @@ def signature(block: Module, arguments: dict[Any, Any]) -> tuple[Any, ...]:
 
 def _unread_numbers(block: Module) -> set[str]:
     """Such as a `layer_id` that is only kept, and would have every block tried out by itself."""
-    return {name for name, value in vars(block).items() if type(value) is int} - _names_used(type(block))
+    cls: type = type(block)
+    return {name for name, value in vars(block).items() if type(value) is int} - _names_used(cls)
 
 
 @functools.cache

@@ -113,11 +113,12 @@ class _Trials:
         """Make one token of each stream NaN. It reaches others by any mixing, however faint, in any dtype."""
         if not all(x.isfinite().all() for x in self.outputs.values()):
             raise Unshardable("overflows on the trial inputs; try bfloat16")
-        arguments, reached = self.copy(), []
+        arguments = self.copy()
+        reached: list[Tensor] = []
         for path, x in trees.tensors(arguments).items():
             if path in self.streams:
                 x[tuple(n // 2 for n in x.shape[:-1])] = torch.nan
-        watch = Watch(lambda call: reached.extend(x.isnan().any(3).any(1).sum() for x in call[:3]))  # type: ignore[union-attr]
+        watch = Watch(lambda call: reached.extend(x.isnan().any(3).any(1).sum() for x in call[:3]))
         outputs = trees.tensors(self.run(arguments, watch)).values()
         if any(n > len(self.streams) for n in reached) or any(x.isnan().any(-1).sum() > 1 for x in outputs):
             raise Unshardable("mixes tokens outside scaled_dot_product_attention")

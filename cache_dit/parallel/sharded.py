@@ -33,9 +33,9 @@ class Sharded(Tensor):
     @staticmethod
     def __new__(cls: type, local: Tensor, cut: Split, mesh: Mesh) -> "Sharded":
         shape = resized(local, cut.dim, sum(cut.layout))
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        self: Sharded = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
         vars(self).update(local=local, cut=cut, mesh=mesh, _whole=None, _view_of=None)
-        return self  # type: ignore[return-value]
+        return self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +50,7 @@ class Sharded(Tensor):
         return cls.__torch_dispatch__(func, types, args, kwargs) if result is NotImplemented else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = gathered((args, kwargs or {}))
         return func(*args, **kwargs)
 

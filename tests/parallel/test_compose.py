@@ -70,12 +70,13 @@ def test_block_caches_measure_the_whole_sequence(name):  # xDiT 502, vllm-omni 6
     on_ranks(3, work)
 
 
-def test_a_plan_calibrated_on_the_ranks_and_a_forecasting_block_cache():
+def test_a_plan_calibrated_on_the_ranks_and_the_other_block_caches():
     pipe = load("flux")
+    pruning = cache_dit.DBPruneConfig(Fn_compute_blocks=1, max_warmup_steps=1, residual_diff_threshold=0.3)
 
     def pictures():
         plan = cache_dit.calibrate(pipe, lambda pipe: reference.generate(pipe, 1, STEPS), speedup=1.5)
-        policies = [(plan,), (BLOCKS, cache_dit.TaylorSeerCalibratorConfig())]
+        policies = [(plan,), (BLOCKS, cache_dit.TaylorSeerCalibratorConfig()), (pruning,)]
         return [reference.generate(cache_dit.enable_cache(pipe, *policy), 0, STEPS) for policy in policies]
 
     def work(rank):

@@ -67,6 +67,22 @@ def test_with_a_block_cache_and_offload():  # cache-dit 1094, diffusers 12533
     on_ranks(2, work)
 
 
+@pytest.mark.skipif(not hasattr(getattr(diffusers, "ContextParallelConfig", 0), "mesh"), reason="needs diffusers 0.38")
+@torch.no_grad()
+def test_uneven_text_on_the_mesh_of_one_replica():
+    model, inputs = cases.CASES["flux"]()
+    calls = [inputs | cases.flux(12, 7), inputs | cases.flux(8, 3)]  # on gloo, diffusers gathers only even shares
+    expected = [model(**call) for call in calls]
+
+    def work(rank):
+        mesh = torch.distributed.init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("replica", "ring", "ulysses"))
+        config = cache_dit.ParallelismConfig("native", ulysses_size=2, ulysses_anything=True)
+        cache_dit.parallel.apply_config(model, config, mesh)
+        assert error(model(**calls[rank // 2]), expected[rank // 2]) < 1e-5
+
+    on_ranks(4, work, timeout=30)
+
+
 @needs_native
 def test_a_wrong_plan_or_none_is_refused():
     (model, inputs), (sd3, _) = flux(), cases.CASES["sd3"]()
