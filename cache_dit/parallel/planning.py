@@ -54,6 +54,7 @@ def find_plan(run: Runner, arguments: Arguments, size: int) -> BlockPlan:
     """Raises Unshardable, with the reason."""
     trials = _Trials(run, arguments, size)
     trials.check_tokens_stay_apart()
+    trials.check_tokens_do_not_compete()
     failure = ""
     for streams in trials.stream_splits():
         best = max((trials.attempt(streams, splits) for splits in trials.guesses(streams)), key=lambda a: a.progress)
@@ -122,6 +123,21 @@ class _Trials:
         outputs = trees.tensors(self.run(arguments, watch)).values()
         if any(n > len(self.streams) for n in reached) or any(x.isnan().any(-1).sum() > 1 for x in outputs):
             raise Unshardable("mixes tokens outside scaled_dot_product_attention")
+
+    def check_tokens_do_not_compete(self) -> None:
+        """Negate every other token. NaN does not spread through a ranking, as when experts pick their tokens.
+
+        The shapes, and so the kernels, are those of the first run, which allows a much finer comparison than a share's.
+        """
+        arguments = self.copy()
+        streams = [x for path, x in trees.tensors(arguments).items() if path in self.streams]
+        for x in streams:
+            x[_every_other(x)] *= -1
+        for path, x in trees.tensors(self.run(arguments, Watch(lambda call: None))).items():
+            if any(x.shape == stream.shape for stream in streams):
+                kept = ~_every_other(x)
+                if not _close(x[kept], self.outputs[path][kept], self.tolerance / 8):
+                    raise Unshardable("lets its tokens compete outside attention, as in expert-choice routing")
 
     def stream_splits(self) -> Iterator[Splits]:
         """For each axis that could hold the tokens, each set of arguments that could be the streams.
@@ -224,10 +240,19 @@ class _Trials:
         if split and part.ndim == full.ndim and part.shape[split.dim] != count(share.held(split.layout)):
             return False
         expected = share.take(full, split) if split else full
-        if part.shape != expected.shape:
-            return False
-        size = expected.float().norm(dim=-1)
-        return bool(((part.float() - expected).norm(dim=-1) <= self.tolerance * (size + size.mean())).all())
+        return part.shape == expected.shape and _close(part, expected, self.tolerance)
+
+
+def _close(x: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Token by token, so that one wrong token among thousands counts."""
+    size = expected.float().norm(dim=-1)
+    return bool(((x.float() - expected).norm(dim=-1) <= tolerance * (size + size.mean())).all())
+
+
+def _every_other(x: Tensor) -> Tensor:
+    """A chessboard over all axes but the features, whichever of them holds the tokens."""
+    axes = [torch.arange(n, device=x.device) for n in x.shape[:-1]]
+    return torch.stack(torch.meshgrid(axes, indexing="ij")).sum(0) % 2 == 1
 
 
 def _layouts(streams: Splits) -> list[Layout]:

@@ -286,3 +286,20 @@ def test_add_ons(make):
     model, inputs = make()
     expected = model(**inputs)
     assert max(on_ranks(2, lambda rank: error(parallel.enable_parallelism(model)(**inputs), expected))) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_experts_that_pick_their_tokens_are_refused(dtype):
+    moe = {"moe_enabled": True, "dense_moe_strategy": "all_moe", "num_experts": 4, "moe_intermediate_dim": 16}
+    model, inputs = cases.built("NucleusMoEImageTransformer2DModel", **moe, capacity_factors=1.0)
+    for name, weight in model.to(dtype).named_parameters():
+        if "experts" in name:  # diffusers leaves them uninitialised
+            weight.normal_(std=0.05)
+    inputs = trees.map_tensors(lambda _, x: x.to(dtype) if x.is_floating_point() else x, inputs)
+
+    def work(rank):
+        with pytest.raises(ValueError, match="lets its tokens compete"):
+            parallel.enable_parallelism(model)(**inputs)
+
+    on_ranks(2, work)
