@@ -12,6 +12,8 @@ from cache_dit.gates import Call, Handler, Layer
 from cache_dit.logger import Notes
 from cache_dit.run import Policy, Run
 
+LATENT_EDIT = 0.25  # a callback that moves the latents by more of their norm starts another trajectory; masks do less
+
 
 class PipelineRun(Run):
     """One call of a pipeline, which may hold several loops."""
@@ -40,7 +42,8 @@ class PipelineRun(Run):
             **{part: functools.partial(self.assist, name) for name, part in self.assistants.items()},
             **{model: functools.partial(self.call, name) for name, model in self.models.items()},
         }
-        schedulers = [part for name, part in vars(self.pipe).items() if "scheduler" in name and hasattr(part, "step")]
+        named = [self.scheduler, *(part for name, part in vars(self.pipe).items() if "scheduler" in name)]
+        schedulers = filter(stepping.can_watch, named)
         with gates.gated(Layer.STEPS, handlers), stepping.watching(self.on_step, schedulers):
             output = call.proceed(*call.args, **self._with_callbacks_watched(call.kwargs))
         if self.calls and not self.followed:
@@ -71,11 +74,12 @@ class PipelineRun(Run):
 
     def on_step(self, scheduler: Any, arguments: dict[Any, Any]) -> Any:
         """The guided output, the first of the `arguments` to `scheduler.step`, after the cache has had its say."""
-        output, sample = next(iter(arguments.values())), arguments.get("sample")
+        output, *others = arguments.values()
         if self.exact or not any(branch.model in self.models for branch in self.calls):
             return output
-        if not isinstance(output, torch.Tensor) or not isinstance(sample, torch.Tensor):
-            self.give_up(f"{type(scheduler).__name__}.step does not take a model output and a `sample`")
+        sample = arguments.get("sample", next((x for x in others if torch.is_tensor(x) and x.ndim > 1), None))
+        if not isinstance(output, torch.Tensor) or not isinstance(sample, torch.Tensor) or self._timesteps is None:
+            self.give_up(f"{type(scheduler).__name__} has no `timesteps`, or its `step` takes no output and `sample`")
             return output
         if scheduler is self.scheduler:
             self._locate(arguments.get("timestep"))
@@ -124,18 +128,23 @@ class PipelineRun(Run):
         return watched
 
     def _call_back(self, callback: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A callback can change what the model is given along with its latents, such as a mask. Its calls are exact."""
+        """A callback can change the latents, or what is joined to them, such as a mask. Its model calls are exact."""
         offered = args[-1] if args and isinstance(args[-1], dict) else {}
-        before = {name: t.clone() for name, t in offered.items() if _is_condition(name, t)}
+        before = {name: t.clone() for name, t in offered.items() if torch.is_tensor(t) and name != "noise_pred"}
+        latents = conditions.Stamp(offered.get("latents"))
         unseen = dict.fromkeys([*self.models.values(), *self.assistants.values()])
         with gates.gated(Layer.STEPS, unseen), stepping.watching(None):
             result = callback(*args, **kwargs)
         after = offered | (result if isinstance(result, dict) else {})
+        if conditions.Stamp(after.get("latents")).same(latents):  # so a callback that only watches costs no host sync
+            before.pop("latents", None)
         for name, tensor in before.items():
-            if not torch.is_tensor(after.get(name)) or not tensor.equal(after[name].to(tensor.device)):
+            if _differs(after.get(name), tensor, LATENT_EDIT if name == "latents" else 0):
                 self.forget(f"a callback changes `{name}`")
         return result
 
 
-def _is_condition(name: str, value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and name not in ("latents", "noise_pred")
+def _differs(now: Any, before: torch.Tensor, tolerance: float) -> bool:
+    if not isinstance(now, torch.Tensor) or now.shape != before.shape:
+        return True
+    return bool((now.to(before.device).float() - before.float()).norm() > tolerance * before.float().norm())

@@ -66,14 +66,19 @@ class Policy(Protocol):
     def start(self, run: "Run") -> Cache: ...
 
 
+def _is_cache(hook: Any) -> bool:
+    """diffusers' only hooks that keep state are its caches."""
+    return hook._is_stateful and type(hook).__module__.startswith("diffusers.")
+
+
 def other_cache(model: Module) -> str | None:
-    """The name of one of diffusers' own caches, if `model` has one. They are its only hooks that keep state."""
+    """The name of one of diffusers' own caches, if `model` has one."""
     if config := getattr(trees.unwrapped(model), "_cache_config", None):
         return type(config).__name__
     hooks = (
         hook for part in model.modules() for hook in getattr(vars(part).get("_diffusers_hook"), "hooks", {}).values()
     )
-    return next((type(hook).__name__ for hook in hooks if hook._is_stateful), None)
+    return next((type(hook).__name__ for hook in hooks if _is_cache(hook)), None)
 
 
 class Run:
@@ -219,6 +224,10 @@ class CountedRun(Run):
         if self._position == self.calls_per_step:
             self._position = 0
             self.next_step()
+
+    def restart(self) -> None:
+        super().restart()
+        self._first = {}
 
     @property
     def finished(self) -> bool:

@@ -1,6 +1,7 @@
 """Watch a scheduler's `step` for the length of a pipeline call."""
 
 import functools
+import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,8 @@ class _Step:
 
     def __init__(self, cls: Any) -> None:
         self.cls = cls
+        steps = [vars(base)["step"] for base in cls.__mro__ if "step" in vars(base)]
+        self.declared = next(filter(trees.positional_names, steps), steps[0])  # a subclass may only say `*args`
 
     def __get__(self, scheduler: Any, owner: type | None = None) -> Any:
         if scheduler is None:
@@ -34,7 +37,7 @@ class _Step:
             watcher = _watcher.get()
             with watching(None):  # a `step` that calls another is still one step, and the watcher may try copies out
                 if watcher:
-                    arguments = trees.by_name(self.cls.step, args, kwargs)
+                    arguments = trees.by_name(self.declared, args, kwargs)
                     output = watcher(scheduler, arguments)
                     if args:
                         args = (output, *args[1:])
@@ -59,6 +62,11 @@ def _watched_class(cls: type) -> type:
 
 def _blank(cls: type) -> Any:
     return object.__new__(_watched_class(cls) if _watcher.get() else cls)
+
+
+def can_watch(scheduler: Any) -> bool:
+    has_step = inspect.isfunction(getattr(type(scheduler), "step", None))
+    return has_step and hasattr(scheduler, "__dict__")
 
 
 @contextmanager

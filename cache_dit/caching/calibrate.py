@@ -1,6 +1,7 @@
 """Fit a plan to one pipeline."""
 
-import dataclasses
+import itertools
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,15 +19,15 @@ from cache_dit.logger import Notes, init_logger
 logger = init_logger(__name__)
 
 GAIN = 0.3  # dB; less than this is chance
-HEAD_START = 0.7  # dB for fitted weights over the dial's: on unseen prompts they do better than a few samples show
-# What the search tries, most promising first. Moving single steps as well only fitted the samples at hand.
+FINALISTS = 4  # schedules that also get fitted weights
+MOST_TRIALS = 36  # each also pays for the text encoders and the VAE
+# The search stays among these smooth schedules. Moving single steps only fitted the samples at hand.
 SPACINGS: dict[str, tuple[Any, ...]] = {
-    "warm": (False,),
-    "late": (0.015, 0.3, 0.07),
-    "early": (0.3, 0.015, 0.07),
-    "last": (0.4, 1.3),
-    "by_index": (0.1, 0.8),
-    "first": (1.1, 0.45),
+    "early": (0.25, 1, 3.5),
+    "late": (0.2, 0.8, 2.5),
+    "first": (0.5, 0.75, 1.1),
+    "last": (0.45, 0.9, 1.3),
+    "warm": (True, False),
 }
 
 
@@ -50,45 +51,40 @@ def calibrate(pipe: Any, run: Generate | Sequence[Generate], speedup: float = 4,
         trials = Trials(pipe, runs, progress.update)
         steps = trials.sampler.steps
         count = schedule.budget(steps, speedup, Notes().say)
-        dial = Plan(
-            float(speedup), computed=_computed(trials, count, schedule.USUAL), weights=((),) * count, **trials.subject
-        )
-        if reason := next(filter(None, map(dial.misfit, trials.subjects)), None):
+        schedules = _schedules(trials.sampler.levels, count)[:MOST_TRIALS]
+        plans = [Plan(float(speedup), computed=c, weights=((),) * count, **trials.subject) for c in schedules]
+        if reason := next(filter(None, map(plans[0].misfit, trials.subjects)), None):
             raise ValueError(f"one plan cannot serve every loop of run: {reason}")
         if count == steps:
-            return dial
-        allowed = int(min((cost - 1) * steps / count, 4 + 2 * sum(map(len, SPACINGS.values()))))
-        progress.total = len(runs) * (1 + allowed)
-        dial, to_beat = trials.score(dial, fit=False)
-        best, errors = trials.score(_search(trials, dial, to_beat, allowed - 2), fit=False)
-        progress.total = progress.n  # the search often ends early
-    gain = float(np.mean(to_beat - errors))
-    logger.info("On its own runs the best plan found is %.1f dB closer than the dial.", gain)
-    return best if gain > GAIN else dial
-
-
-def _search(trials: Trials, best: Plan, errors: Array, allowed: int) -> Plan:
-    """Choose between the dial's weights and fitted ones, then hill-climb the spacing, in `allowed` trials."""
-    fitted, found = trials.score(best, fit=True)
-    if fit := bool(np.mean(found - errors) < HEAD_START):
-        best, errors = fitted, found
-    spacing, tried = schedule.USUAL, {best.computed}
-    for name, values in [*SPACINGS.items()] * 2:
-        for value in values:
-            other = dataclasses.replace(spacing, **{name: value})
-            computed = _computed(trials, len(best.computed), other)
-            if computed in tried or len(tried) >= allowed:
-                continue
-            tried.add(computed)
-            plan, found = trials.score(dataclasses.replace(best, computed=computed, weights=((),) * len(computed)), fit)
-            if np.mean(errors - found) > GAIN and np.mean(found < errors) >= 0.75:  # the samples must agree
-                spacing, best, errors = other, plan, found
-                break
+            return plans[0]
+        allowed = int(min((cost - 1) * steps / count, MOST_TRIALS))
+        finalists = min(FINALISTS, allowed // 3, len(plans))
+        rerun = len(trials.subjects) > 1  # weights that were fitted loop by loop need a run of their own
+        plans = plans[: allowed - finalists * (1 + rerun)]
+        progress.total = len(runs) * (1 + len(plans) + finalists * (1 + rerun))
+        scored = [trials.score(plan, fit=False) for plan in plans]
+        dial, to_beat = scored[0]
+        for plan, _ in sorted(scored, key=lambda entry: entry[1].mean())[:finalists]:
+            fitted = trials.score(plan, fit=True)
+            scored.append(trials.score(fitted[0], fit=False) if rerun else fitted)
+    agreed = [(plan, errors) for plan, errors in scored if _beats(errors, to_beat)]
+    best, errors = min(agreed, key=lambda entry: entry[1].mean(), default=(dial, to_beat))
+    logger.info("On its own runs the plan is %.1f dB closer than the dial.", np.mean(to_beat - errors))
     return best
 
 
-def _computed(trials: Trials, count: int, spacing: schedule.Spacing) -> tuple[int, ...]:
-    return tuple(sorted(schedule.spread(trials.sampler.levels, count, spacing)))
+def _beats(errors: Array, others: Array) -> bool:
+    """Samples differ far more than schedules do, so a gain counts only if three in four of them agree on it."""
+    return bool(np.mean(others - errors) > GAIN and np.mean(errors < others) >= 0.75)
+
+
+def _schedules(levels: Array, count: int) -> list[tuple[int, ...]]:
+    """The dial's schedule, and then the other spacings' in a shuffled but fixed order."""
+    choices = list(itertools.product(*SPACINGS.values()))
+    random.Random(0).shuffle(choices)
+    others = (schedule.Spacing(**dict(zip(SPACINGS, values, strict=True))) for values in choices)
+    spacings = (schedule.USUAL, schedule.Spacing(warm=False), *others)
+    return list(dict.fromkeys(tuple(sorted(schedule.spread(levels, count, spacing))) for spacing in spacings))
 
 
 @contextmanager

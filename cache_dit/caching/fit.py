@@ -13,6 +13,7 @@ from cache_dit.caching.samplers import Array, Sampler
 from cache_dit.caching.schedule import clock
 
 WINDOW = 4  # computed values that an answer may read
+_NARROW = 1e-4  # a stretch this short repays nothing: its share could overflow in float16
 
 # The stand-in, for latents of unit variance and in the time of `clock`.
 SPEED = 0.35  # of the value
@@ -38,7 +39,7 @@ class Ledger:
     def wanted(self, step: int, end: int) -> Array:
         """Answers for a stretch that would bring the latent back onto the uncached trajectory by its end."""
         reach = float(self.response[end, step:end].sum())
-        return self.truth[step:end] + (self.drift(step, end) / reach if abs(reach) > 1e-6 else 0)
+        return self.truth[step:end] + (self.drift(step, end) / reach if abs(reach) > _NARROW else 0)
 
     def give(self, step: int, answers: Array) -> None:
         self.missed[step : step + len(answers)] = self.truth[step : step + len(answers)] - answers
@@ -81,14 +82,14 @@ class Prior:
 def _stand_in(sampler: Sampler, precision: float) -> tuple[Array, Array]:
     """Its uncached values, as a factor of their covariance, and the slopes of its value in the latent at each step."""
     levels, gain = sampler.levels[:-1], abs(sampler.gain)
-    time, same = clock(levels), np.eye(len(levels))
+    time, same = clock(levels, 0.07, 0.07), np.eye(len(levels))
     ticks = np.diff(time)
     moves = SPEED**2 * np.outer(ticks, ticks) * np.exp(-_distances(time[1:] - ticks / 2) / MEMORY)
     if sampler.stochastic:
         moves += np.diag(WANDER * abs(ticks))
     path = 1 + np.pad(moves.cumsum(0).cumsum(1), (1, 0)) + RIPPLE**2 * np.exp(-_distances(time) / RIPPLE_MEMORY)
     # A network's error is of one size in its output, so a large gain magnifies it. It drifts with the log of the SNR.
-    apart = _distances(np.log((levels + 0.01) / (1.003 - levels))) / 2
+    apart = _distances(clock(levels, 0.003, 0.01)) / 2
     error = BIAS**2 * (1 + apart) * np.exp(-apart) + (JITTER**2 + precision**2) * same
     factor = np.linalg.cholesky(path + np.outer(gain, gain) * error + 1e-9 * same)
     # Guidance pulls a drifting latent back early on, and denoising does so late. One model is soft, one stiff.

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from cache_dit import gates, trees
+from cache_dit import gates
 from cache_dit.gates import Call, Handler, Layer
 
 
@@ -19,14 +19,14 @@ def run_with(call: Call, handlers: Mapping[Module, Handler], compile_parts: bool
         with gates.gated(Layer.BLOCKS, handlers), gates.compiled_apart(handlers if compile_parts else ()):
             return call()
 
-    with gates.reachable(call.target, handlers), gates.gated(Layer.BLOCKS, {trees.unwrapped(call.target): inside}):
+    with gates.reachable(call.target, handlers), gates.gated(Layer.BLOCKS, {call.target: inside}):
         return call()
 
 
 def pass_over(module: Module) -> None:
     """Run a skipped module's group-offload hooks where other modules count on them to load, prefetch or unload."""
     for part in module.modules():
-        hook = part._diffusers_hook.get_hook("group_offloading") if "_diffusers_hook" in vars(part) else None
+        hook = vars(part)["_diffusers_hook"].get_hook("group_offloading") if "_diffusers_hook" in vars(part) else None
         if hook and (len(hook.group.modules) > 1 or hook.group.stream is not None):
             hook.pre_forward(part)
             hook.post_forward(part, None)

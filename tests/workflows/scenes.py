@@ -205,10 +205,10 @@ def wan_with(name, transformer, channels, **parts):
 @scene
 def wan_video_to_video():
     """The reference model has no VAE, so the video goes in as noisy latents."""
-    video = wan()(seed=1, num_inference_steps=6)
-    base = wan_with("WanVideoToVideoPipeline", load("wan").transformer, 3).given(height=96, width=96)
+    video = wan()(seed=1, num_inference_steps=6, height=160, width=160, num_frames=9)
+    base = wan_with("WanVideoToVideoPipeline", load("wan").transformer, 3).given(height=160, width=160)
     del base.request["num_frames"]
-    return base.given(latents=0.08 * video + 0.92 * noise(*video.shape), strength=0.8, num_inference_steps=20)
+    return base.given(latents=0.08 * video + 0.92 * noise(*video.shape), strength=0.8, num_inference_steps=30)
 
 
 @scene
@@ -472,4 +472,6 @@ def diffusion_forcing():
     transformer = untrained("SkyReelsV2Transformer3DModel")
     base = wan_with("SkyReelsV2DiffusionForcingPipeline", transformer, transformer.config.in_channels)
     text = noise(1, 5, transformer.config.text_dim)
-    return base.given(prompt_embeds=text, negative_prompt_embeds=-text, base_num_frames=5, num_inference_steps=8)
+    return base.given(
+        prompt=None, prompt_embeds=text, negative_prompt_embeds=-text, base_num_frames=5, num_inference_steps=8
+    )

@@ -15,14 +15,17 @@ from tests.workflows.support import add_lora, each_policy, enable, error, measur
 TURN = 6
 
 
-def assert_forgets(scene, begin, change, offered=()):
+def assert_forgets(scene, begin, change, offered=(), unseen=True):
     """Two runs begin differently, and are then given the same latents and conditions. Only a cache could tell."""
 
     def callback(pipe, step, t, tensors):
-        if step != TURN:
-            return tensors
-        return tensors | (change(pipe, tensors) or {}) | {"latents": noise(*tensors["latents"].shape)}
+        return tensors | (change(pipe, tensors) or {}) if step == TURN else tensors
 
+    def step(*args, step=scene.pipe.scheduler.step, **kwargs):
+        (latents,) = step(*args, **kwargs)
+        return (noise(*latents.shape) if unseen and scene.pipe.scheduler.step_index == TURN + 1 else latents,)
+
+    scene.pipe.scheduler.step = step
     watch = {"callback_on_step_end": callback, "callback_on_step_end_tensor_inputs": ["latents", *offered]}
     first, second = (scene(**begin(variant) or {}, **watch) for variant in (1, 2))
     assert first.equal(second)
@@ -39,6 +42,20 @@ def test_changed_prompt(name, in_place):
     scene = enable(scenes.flux(), name)
     with torch.inference_mode(in_place):  # where torch keeps no count of changes
         assert_forgets(scene, lambda seed: {"prompt_embeds": prompts(seed)[0].clone()}, change, ["prompt_embeds"])
+
+
+@each_policy
+def test_replaced_latents(name):
+    def change(pipe, tensors):
+        return {"latents": noise(*tensors["latents"].shape)}
+
+    assert_forgets(enable(scenes.flux(), name), lambda seed: {"seed": seed}, change, unseen=False)
+
+
+def test_small_edits_of_the_latents_keep_the_saving():
+    scene = enable(scenes.flux(), "steps")
+    scene(callback_on_step_end=lambda pipe, step, t, tensors: {"latents": tensors["latents"] * 1.01})
+    assert cache_dit.summary(scene.pipe)[0].speedup == 2
 
 
 @each_policy
@@ -202,3 +219,27 @@ def test_diffusion_forcing(name):
     scene = scenes.diffusion_forcing()
     exact = scene()
     assert error(enable(scene, name)(), exact) < 1e-5 and "Running without the cache" in notes(scene.pipe)
+
+
+class Plain:
+    """A scheduler that owes nothing to diffusers."""
+
+    def set_timesteps(self, count):
+        self.timesteps = torch.linspace(1000, 0, count + 1)[:-1]
+
+    def step(self, velocity, t, x):
+        return (x - velocity / len(self.timesteps),)
+
+
+class Forwarding(diffusers.FlowMatchEulerDiscreteScheduler):
+    def step(self, *args, **kwargs):
+        return super().step(*args, **kwargs)
+
+
+@each_policy
+@pytest.mark.parametrize("scheduler", [Plain, Forwarding])
+def test_a_users_own_scheduler(name, scheduler):
+    scene = scenes.custom_pipeline()
+    scene.pipe.scheduler = scheduler()
+    exact = scene()
+    assert 0 < error(enable(scene, name)(), exact) < 0.2 and notes(scene.pipe) == ""

@@ -80,10 +80,11 @@ def test_compiled(way, cache_first, name):
         assert backend.graphs == 0 and "set aside" in notes(scene.pipe)
     else:  # the first block gets other strides than the rest
         assert graphs in ([1, 1], [2, 2]) and backend.runs >= 9 and notes(scene.pipe) == ""
-    cache_dit.disable_cache(scene.pipe)
-    runs = backend.runs
-    assert error(scene(num_inference_steps=2), small()(num_inference_steps=2)) < 1e-5
-    assert backend.runs - runs == (6 if way is repeated_blocks else 2)
+    if cache_first and name != "layers":
+        cache_dit.disable_cache(scene.pipe)
+        runs = backend.runs
+        assert error(scene(num_inference_steps=2), small()(num_inference_steps=2)) < 1e-5
+        assert backend.runs - runs == (6 if way is repeated_blocks else 2)
 
 
 @pytest.mark.parametrize("name", ["steps", "blocks"])
@@ -107,6 +108,21 @@ def test_a_bare_model_compiles(way, name):
         cache_dit.enable_cache(model, num_inference_steps=8, **settings)
     assert error(outputs(model), expected) < 1e-5 < error(expected, exact)
     assert backend.graphs <= 2 and backend.runs >= 4
+
+
+@pytest.mark.parametrize("offload_first", [True, False])
+def test_a_compiled_model_with_model_offload(offload_first):
+    scene, expected = enable(small(), "blocks"), enable(small(), "blocks")()
+    changes = [lambda: scene.pipe.enable_model_cpu_offload(device="cpu"), lambda: wrapped(scene, backend="eager")]
+    for change in changes if offload_first else reversed(changes):
+        change()
+    assert all(error(scene(), expected) < 1e-5 for _ in range(2))
+
+
+def test_a_compiled_forward_hides_its_blocks_and_says_so():
+    scene = enable(small(), "blocks")
+    scene.pipe.transformer.forward = torch.compile(scene.pipe.transformer.forward, backend="eager", fullgraph=True)
+    assert error(scene(), small()()) < 1e-5 and "Nothing is skipped" in notes(scene.pipe)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

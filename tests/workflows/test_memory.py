@@ -36,7 +36,8 @@ def disk(scene, folder, **settings):
 
 def sequential(scene, _):
     """What `enable_sequential_cpu_offload` does; that method itself asks for "cpu:0", which accelerate cannot take."""
-    accelerate.cpu_offload(scene.pipe.transformer, CPU)
+    for model in (scene.pipe.transformer, scene.pipe.vae):
+        accelerate.cpu_offload(model, CPU)
 
 
 def mapped(scene, folder):

@@ -52,7 +52,7 @@ def test_the_schedule_spans_the_steps_that_are_left_of_a_cut_one(title):
     scene = enable(SCENES[title](), "steps")
     scene()
     (stats,) = cache_dit.summary(scene.pipe)
-    assert 14 <= stats.steps < 20 and len(stats.computed_steps) == stats.steps // 2
+    assert stats.steps < scene.request["num_inference_steps"] and len(stats.computed_steps) == stats.steps // 2
     assert stats.computed_steps[-1] >= stats.steps - 2
 
 

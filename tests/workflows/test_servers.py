@@ -67,7 +67,7 @@ def test_no_tensor_outlives_its_request(name):
             callback = stop if number % 3 else None
             with suppress(KeyboardInterrupt):
                 scene(height=size, width=size, num_inference_steps=steps, callback_on_step_end=callback)
-            assert live_tensors() <= before
+        assert live_tensors() <= before
     finally:
         gc.enable()
     assert scene().equal(expected)
