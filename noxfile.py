@@ -24,7 +24,7 @@ PINS = {
     **dict.fromkeys(["0.42.1", "0.43.0"], HUB_2),
 }
 EDGES = ("0.30.3", "0.35.2", "0.36.0")
-TESTS = ("compat", "paths", "registry", "patches", "logger", "import", "steps", "dbcache", "state", "refusals")
+TESTS = ("compat", "paths", "registry", "patches", "logger", "import", "steps", "dbcache", "state", "refusals", "gates")
 NOTHING_SELECTED = 5  # pytest's exit status
 
 

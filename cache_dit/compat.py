@@ -57,7 +57,7 @@ def _unpatch_find_submodule() -> None:
     with _lock:
         current: Any = getattr(hooks, "_find_submodule_by_name", None)
         # `functools.wraps` copies attributes, so the mark points at its owner to tell us from a wrapper around us.
-        if current is not None and getattr(current, "_cache_dit_patch", None) is current:
+        if getattr(current, "_cache_dit_patch", False) is current:
             hooks._find_submodule_by_name = current.__wrapped__
             logger.debug("Restored diffusers' _find_submodule_by_name")
 

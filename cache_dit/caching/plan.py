@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from cache_dit.caching import samplers
 from cache_dit.caching.fit import WINDOW
 from cache_dit.caching.samplers import Array, Sampler
 from cache_dit.caching.schedule import Say
@@ -98,18 +97,9 @@ class Plan:
     def schedule(self, steps: int, say: Say) -> frozenset[int]:
         return self._dial("it needs a pipeline's scheduler, and this is a bare model", say).schedule(steps, say)
 
-    def follow(
-        self,
-        model: torch.nn.Module,
-        scheduler: Any,
-        start: int,
-        steps: int,
-        say: Say,
-        arguments: Mapping[Any, Any] | None = None,
-    ) -> Trajectory:
-        sampler = samplers.describe(scheduler, start, steps, arguments)
-        if reason := self.misfit(subject(model, scheduler, sampler)):
-            return self._dial(reason, say).follow(model, scheduler, start, steps, say, arguments)
+    def follow(self, sampler: Sampler, subject: dict[str, Any], say: Say) -> Trajectory:
+        if reason := self.misfit(subject):
+            return self._dial(reason, say).follow(sampler, subject, say)
         return _Planned(sampler, self, say)
 
     def misfit(self, call: dict[str, Any]) -> str | None:
@@ -131,7 +121,7 @@ class Plan:
         return Dial(self.speedup)
 
 
-def subject(model: torch.nn.Module, scheduler: Any, sampler: Sampler) -> dict[str, Any]:
+def subject_of(model: torch.nn.Module, scheduler: Any, sampler: Sampler) -> dict[str, Any]:
     """The fields of a plan that say what it was made for."""
     config = getattr(model, "config", None)
     return {

@@ -8,7 +8,9 @@ import torch
 from torch.nn import Module
 
 from cache_dit import trees
+from cache_dit.caching import samplers
 from cache_dit.caching.forecast import History
+from cache_dit.caching.plan import subject_of
 from cache_dit.caching.shelf import Outputs, Reuse, Shelf
 from cache_dit.caching.trajectory import Trajectory
 from cache_dit.gates import Call
@@ -107,9 +109,8 @@ class _Steps(Cache):
     def _trajectory(self, run: PipelineRun, scheduler: Any) -> Trajectory | None:
         if scheduler not in self.trajectories and run.steps and not run.step:
             model = next(run.models[branch.model] for branch in run.calls if branch.model in run.models)
-            trajectory = self.source.follow(
-                trees.unwrapped(model), scheduler, run.start, run.steps, run.say, run.step_arguments
-            )
+            sampler = samplers.describe(scheduler, run.start, run.steps, run.step_arguments)
+            trajectory = self.source.follow(sampler, subject_of(trees.unwrapped(model), scheduler, sampler), run.say)
             self.trajectories[scheduler] = trajectory
             if scheduler is run.scheduler:
                 self.computed = _across(trajectory.computed, run.handover())

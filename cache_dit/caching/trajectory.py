@@ -1,13 +1,11 @@
 """Follow the uncached trajectory: forecast the skipped steps, and repay the error after the next computed one."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from cache_dit.caching import samplers
 from cache_dit.caching.fit import WINDOW, Prior, solve
 from cache_dit.caching.forecast import weighted_sum
 from cache_dit.caching.samplers import Array, Sampler
@@ -109,15 +107,6 @@ class Dial:
         """The computed steps where there is no scheduler to ask."""
         return spread(np.linspace(1, 0, steps + 1), budget(steps, self.speedup, say))
 
-    def follow(
-        self,
-        model: torch.nn.Module,
-        scheduler: Any,
-        start: int,
-        steps: int,
-        say: Say,
-        arguments: Mapping[Any, Any] | None = None,
-    ) -> Trajectory:
-        """For `steps` calls of `scheduler.step`, from `timesteps[start]` on; `arguments` are those of the first."""
-        sampler = samplers.describe(scheduler, start, steps, arguments)
-        return Trajectory(sampler, spread(sampler.levels, budget(steps, self.speedup, say)))
+    def follow(self, sampler: Sampler, subject: dict[str, Any], say: Say) -> Trajectory:
+        """Start on one loop. Only a plan cares which model and scheduler, the `subject`, it belongs to."""
+        return Trajectory(sampler, spread(sampler.levels, budget(sampler.steps, self.speedup, say)))

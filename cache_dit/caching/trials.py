@@ -1,14 +1,13 @@
 """Calibration's measurements: record the uncached runs, then score cached ones against them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from cache_dit import session
-from cache_dit.caching import plan, samplers
 from cache_dit.caching.fit import Ledger, solve
 from cache_dit.caching.plan import Plan
 from cache_dit.caching.samplers import Array, Sampler
@@ -96,17 +95,8 @@ class _Source:
     make: Callable[[Sampler, dict[str, Any]], Trajectory]
     speedup: float | None = None
 
-    def follow(
-        self,
-        model: torch.nn.Module,
-        scheduler: Any,
-        start: int,
-        steps: int,
-        say: Say,
-        arguments: Mapping[Any, Any] | None = None,
-    ) -> Trajectory:
-        sampler = samplers.describe(scheduler, start, steps, arguments)
-        return self.make(sampler, plan.subject(model, scheduler, sampler))
+    def follow(self, sampler: Sampler, subject: dict[str, Any], say: Say) -> Trajectory:
+        return self.make(sampler, subject)
 
 
 class Trials:
