@@ -55,10 +55,10 @@ def _unpatch_find_submodule() -> None:
     """Give diffusers its own resolver back, if ours is the one in place."""
     hooks: Any = _native_hooks()
     with _lock:
-        current: Any = getattr(hooks, "_find_submodule_by_name", None)
+        current = getattr(hooks, "_find_submodule_by_name", None)
         # `functools.wraps` copies attributes, so the mark points at its owner to tell us from a wrapper around us.
-        if getattr(current, "_cache_dit_patch", False) is current:
-            hooks._find_submodule_by_name = current.__wrapped__
+        if current is not None and getattr(current, "_cache_dit_patch", None) is current:
+            hooks._find_submodule_by_name = hooks._find_submodule_by_name.__wrapped__
             logger.debug("Restored diffusers' _find_submodule_by_name")
 
 
