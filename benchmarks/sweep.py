@@ -38,6 +38,9 @@ class Subject:
             self.pipe = kind.from_pretrained(job["model"], torch_dtype=dtype, use_safetensors=True)
         self.pipe.to(job["device"]).set_progress_bar_config(disable=True)
         self.model = getattr(self.pipe, "transformer", None) or self.pipe.unet
+        # Metered from the start: cache-dit reorders Flux's lists of blocks, so a later meter would count its probe.
+        self.meter = (reference.work_meter if self.is_reference else multiplications)(self.model)
+        self.work = self.meter.__enter__()
         self.parameters = inspect.signature(self.pipe.__call__).parameters
         self.steps = job["steps"] or reference.STEPS.get(job["model"]) or self.parameters["num_inference_steps"].default
 
@@ -53,10 +56,9 @@ class Subject:
 
     def measure(self, steps):
         """Pixels, work and seconds."""
-        with (reference.work_meter if self.is_reference else multiplications)(self.model) as work:
-            start = time.perf_counter()
-            pixels = self.generate(steps, self.job["seed"], self.job["samples"])  # on the host, so the device is done
-            return pixels, work[0], time.perf_counter() - start
+        self.work[0], start = 0, time.perf_counter()
+        pixels = self.generate(steps, self.job["seed"], self.job["samples"])  # on the host, so the device is done
+        return pixels, self.work[0], time.perf_counter() - start
 
 
 @contextmanager
@@ -174,7 +176,7 @@ PEERS = {
 
 def main(job):
     subject = Subject(job)
-    subject.generate(2, 0, job["samples"] if subject.is_reference else 1)  # warm up
+    subject.generate(subject.steps, 0, job["samples"] if subject.is_reference else 1)  # warm up
     exact, work, seconds = subject.measure(subject.steps)
     for method in job["methods"]:
         try:
