@@ -53,7 +53,9 @@ def test_a_plan_from_one_batch_of_two_leads_by_more_on_unseen_prompts(name):
 
 @pytest.mark.parametrize("name", BEST_PEER)
 def test_in_bfloat16_the_dial_beats_fewer_steps(name):
-    pipe, steps = load(name).to(torch.bfloat16), 24
-    uncached, fewer = (reference.generate(pipe, 3, count, 2) for count in (steps, steps // 3))
-    cached = reference.generate(cache_dit.enable_cache(pipe, speedup=3), 3, steps, 2)
-    assert reference.psnr(uncached, cached) > reference.psnr(uncached, fewer) + 1
+    pipe, steps = load(name).to(torch.bfloat16), reference.STEPS[name]
+    uncached = reference.generate(pipe, 3, steps, 4)
+    fewer = {speedup: reference.generate(pipe, 3, steps // speedup, 4) for speedup in (3, 4)}
+    for speedup, pixels in fewer.items():
+        cached = reference.generate(cache_dit.enable_cache(pipe, speedup=speedup), 3, steps, 4)
+        assert reference.psnr(uncached, cached) > reference.psnr(uncached, pixels) + 1

@@ -21,7 +21,7 @@ MEMORY = 1.6  # the time in which its direction is forgotten
 RIPPLE, RIPPLE_MEMORY = 0.005, 0.2  # a small, quick wobble about that path
 WANDER = 0.1  # the variance that a stochastic sampler's noise adds to the predicted image, per unit of time
 BIAS, JITTER = 0.008, 0.0005  # the network's error: the smooth part, and what is new at each step
-GUIDED, DENOISED = 0.27, 0.55  # how strongly the value responds to a shift of the latent, early and late
+GUIDED, DENOISED = 0.4, 0.55  # how strongly the value responds to a shift of the latent, early and late
 
 
 class Ledger:
