@@ -151,7 +151,8 @@ def z_image_error():
     model, inputs = zoo.build("ZImageTransformer2DModel", entry | {"config": config})
     inputs["cap_feats"] = [torch.randn(96, 16)]  # so long that an ungathered shard can pass for the picture
     expected = model(**inputs, return_dict=False)[0][0]
-    for layer in model.layers:  # 0.36 passes a mask that hides nothing, and then refuses any mask
+    for layer in (*model.noise_refiner, *model.context_refiner, *model.layers):
+        # 0.36 passes a mask that hides nothing, and then refuses any mask
         layer.register_forward_pre_hook(lambda _, args: (args[0], None, *args[2:]))
     plan = {
         "layers.0": {"x": ContextParallelInput(split_dim=1)},
