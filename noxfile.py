@@ -16,7 +16,7 @@ import nox
 from packaging.requirements import Requirement
 
 TRANSFORMERS_4 = ("transformers==4.57.6", "huggingface_hub==0.36.2", "peft<1")
-HUB_1 = ("transformers==5.24.1", "huggingface_hub==1.33.0")
+HUB_1 = (f"transformers=={'5.24.1' if sys.version_info >= (3, 11) else '5.20.2'}", "huggingface_hub==1.33.0")
 HUB_2 = ("transformers==5.27.1", "huggingface_hub==2.8.0")
 PINS = {
     **dict.fromkeys(["0.30.3", "0.31.0", "0.32.2", "0.33.1", "0.34.0", "0.35.2"], TRANSFORMERS_4),

@@ -3,11 +3,9 @@
 import functools
 import importlib
 import logging
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import diffusers
 import pytest
@@ -17,6 +15,7 @@ from packaging.version import Version
 from torch import nn
 
 from cache_dit import compat
+from tests.parallel.launch import on_ranks
 from tests.support import zoo
 from tests.test_paths import holder, seeded, trees_with_paths
 
@@ -160,25 +159,18 @@ def z_image_error():
         "all_final_layer": ContextParallelOutput(gather_dim=1),
     }
     model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2), cp_plan=plan)
-    return (model(**inputs, return_dict=False)[0][0] - expected).abs().max()
+    return (model(**inputs, return_dict=False)[0][0] - expected).abs().max().item()
 
 
-def one_rank(rank, folder, errors):
-    if sys.platform == "linux":
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def with_and_without_the_patch(rank):
     torch.accelerator.device_count = lambda: 1  # from 0.42, diffusers divides by it even on a CPU
-    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=120), 2, rank)
     compat._maybe_patch_find_submodule()
-    errors[0, rank] = z_image_error()
+    patched = z_image_error()
     compat._unpatch_find_submodule()
-    errors[1, rank] = z_image_error()
-    torch.distributed.destroy_process_group()
+    return patched, z_image_error()
 
 
 @needs_native
-def test_a_plan_that_gathers_at_a_dict_is_right_only_with_the_patch(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    errors = torch.full((2, 2), torch.nan).share_memory_()
-    torch.multiprocessing.spawn(one_rank, (tmp_path, errors), nprocs=2)
-    patched, unpatched = errors.amax(dim=1)
-    assert patched < 1e-5 and unpatched > 0.1, errors
+def test_a_plan_that_gathers_at_a_dict_is_right_only_with_the_patch():
+    patched, unpatched = zip(*on_ranks(2, with_and_without_the_patch), strict=True)
+    assert all(error < 1e-5 for error in patched) and max(unpatched) > 0.1, (patched, unpatched)
