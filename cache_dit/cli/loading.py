@@ -26,27 +26,24 @@ def versions(*packages: str) -> dict[str, str]:
 
 def read_config(model: str, *names: str) -> dict[str, Any]:
     """The first of the JSON files `names` that the model has. Nothing else is downloaded."""
+    is_folder = Path(model).is_dir()
+    if not is_folder and (Path(model).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)):
+        raise CommandError(f"{model} is neither a folder nor a hub name such as black-forest-labs/FLUX.1-dev")
+    cause = f"{model} has no {' or '.join(names)}, so it is not in diffusers' layout"
     for name in names:
-        if (path := _locate(model, name)).is_file():
+        try:
+            path = Path(model, name) if is_folder else Path(huggingface_hub.hf_hub_download(model, name))
+        except Exception as error:  # the kinds differ between releases of the hub's client
+            if type(error).__name__ not in ("EntryNotFoundError", "RemoteEntryNotFoundError"):
+                cause = (
+                    f"{model} is not a folder, and the hub does not give its {' or '.join(names)}"
+                    f" ({type(error).__name__}); check the name, the connection and, for a gated model, your login"
+                )
+            continue  # offline, or through a mirror, a missing file looks like a failed connection
+        if path.is_file():
             with explained(f"cannot read {path}"):
                 return dict(json.loads(path.read_bytes()))
-    raise CommandError(f"{model} has no {' or '.join(names)}, so it is not in diffusers' layout")
-
-
-def _locate(model: str, name: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model, name)
-    if Path(model).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
-        raise CommandError(f"{model} is neither a folder nor a hub name such as black-forest-labs/FLUX.1-dev")
-    try:
-        return Path(huggingface_hub.hf_hub_download(model, name))
-    except Exception as error:  # the kinds differ between releases of the hub's client
-        if type(error).__name__ in ("EntryNotFoundError", "RemoteEntryNotFoundError"):
-            return Path(model, name)
-        raise CommandError(
-            f"{model} is not a folder, and the hub does not give its {name} ({type(error).__name__});"
-            " check the name, the connection and, for a gated model, your login"
-        ) from error
+    raise CommandError(cause)
 
 
 def class_of(config: dict[str, Any]) -> Any:

@@ -98,18 +98,18 @@ def test_a_missing_model(cli, no_loading, command):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """A hub on this machine whose one model, `acme/tiny`, is the demo's. Gives the files that were asked for."""
-    asked = []
+    """A hub on this machine that serves the demo's files. Gives the names that were asked for."""
+    asked, folders = [], {"/acme/tiny": loading.DEMO, "/mirror/bare": loading.DEMO / "transformer"}
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             model, _, name = self.path.partition("/resolve/main/")
             asked.append(name)
-            missing = "RepoNotFound" if model != "/acme/tiny" else not (loading.DEMO / name).is_file()
-            data = b"" if missing else (loading.DEMO / name).read_bytes()
+            missing = "RepoNotFound" if model not in folders else not (folders[model] / name).is_file()
+            data = b"" if missing else (folders[model] / name).read_bytes()
             self.send_response(404 if missing else 200)
             headers = {"Content-Length": len(data), "ETag": f'"{len(data)}"', "X-Repo-Commit": "a" * 40}
-            if missing:
+            if missing and not model.startswith("/mirror"):
                 headers["X-Error-Code"] = "EntryNotFound" if missing is True else missing
             for header in headers.items():
                 self.send_header(*header)
@@ -140,6 +140,11 @@ def test_a_hub_name_is_checked_from_its_configs_alone(cli, hub, no_loading):
     assert "3 in transformer_blocks" in cli("doctor", "acme/tiny").out
     assert "did you mean" in cli("compare", "acme/tiny", "--prompts", "prompts.txt", "--set", "hight=8").refusal
     assert set(hub) == {"model_index.json", "transformer/config.json"}
+
+
+def test_a_mirror_need_not_say_why_a_file_is_missing(cli, hub):
+    assert "3 in transformer_blocks" in cli("doctor", "mirror/bare").out
+    assert hub[0] == "model_index.json"
 
 
 def test_a_missing_extra_says_what_to_install(compare, no_loading, monkeypatch):
