@@ -43,6 +43,7 @@ def test_the_reported_forecast_error_ranks_speeds_as_psnr_does(name):
     assert 0 < errors[0] < errors[1] < errors[2]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", BEST_PEER)
 def test_a_plan_from_one_batch_of_two_leads_by_more_on_unseen_prompts(name):
     plan = cache_dit.calibrate(load(name), lambda pipe: reference.generate(pipe, 1000, reference.STEPS[name], 2))
@@ -51,6 +52,7 @@ def test_a_plan_from_one_batch_of_two_leads_by_more_on_unseen_prompts(name):
     assert psnr > scored(name, speedup=4)[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", BEST_PEER)
 def test_in_bfloat16_the_dial_beats_fewer_steps(name):
     pipe, steps = load(name).to(torch.bfloat16), reference.STEPS[name]

@@ -169,6 +169,7 @@ def test_the_velocity_of_a_straight_path_is_constant_whatever_the_model_predicts
         assert sampler.response[-1] == pytest.approx(np.diff(sampler.levels), abs=1e-4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted(n[:-9] for n in dir(diffusers) if n.endswith("Scheduler") and "Flax" not in n))
 def test_no_scheduler_crashes_or_gives_a_nan(name):
     ran = 0

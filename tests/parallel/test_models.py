@@ -43,6 +43,7 @@ def rows_through_linears(model, inputs):
     return sum(rows)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.matrix] * (name in MATRIX)) for name in cases.CASES]
 )
@@ -83,6 +84,7 @@ def test_each_zoo_class_is_right_or_refused():
     on_ranks(3, work)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["flux", "wan", "pixart"])
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_reference_pipelines(name, size):

@@ -33,6 +33,7 @@ def assert_forgets(scene, begin, change, offered=(), unseen=True):
     assert TURN + 1 in stats.computed_steps and min(stats.cached_steps) < TURN < max(stats.cached_steps)
 
 
+@pytest.mark.sampled
 @each_policy
 @pytest.mark.parametrize("in_place", [False, True])
 def test_changed_prompt(name, in_place):
@@ -58,6 +59,7 @@ def test_small_edits_of_the_latents_keep_the_saving():
     assert cache_dit.summary(scene.pipe)[0].speedup == 2
 
 
+@pytest.mark.sampled
 @each_policy
 @pytest.mark.parametrize("how", ["set_adapters", "attention_kwargs"])
 def test_changed_lora_scale(name, how):
@@ -83,6 +85,7 @@ def test_controlnet_window(name):
     assert_forgets(scene, lambda n: {"controlnet_conditioning_scale": 0.05 * n}, lambda *_: None)
 
 
+@pytest.mark.sampled
 @each_policy
 @pytest.mark.parametrize("turn", [1, 6, 7])
 def test_a_custom_pipelines_own_change_of_prompt(name, turn):
@@ -195,6 +198,7 @@ class Tiled(Homemade):
         return (torch.cat(tiles),)
 
 
+@pytest.mark.sampled
 @each_policy
 @pytest.mark.parametrize(
     ("scheduler", "restore"),
@@ -236,6 +240,7 @@ class Forwarding(diffusers.FlowMatchEulerDiscreteScheduler):
         return super().step(*args, **kwargs)
 
 
+@pytest.mark.sampled
 @each_policy
 @pytest.mark.parametrize("scheduler", [Plain, Forwarding])
 def test_a_users_own_scheduler(name, scheduler):

@@ -86,6 +86,7 @@ def plain(name):
     return enable(flux(), name)()
 
 
+@pytest.mark.sampled
 @each_policy
 @each_order
 @pytest.mark.parametrize("feature", LOSSLESS)
@@ -106,6 +107,7 @@ def changed(feature):
     return scene, scene()
 
 
+@pytest.mark.sampled
 @each_policy
 @pytest.mark.parametrize("feature", CHANGING)
 def test_changing(feature, name):
