@@ -1,6 +1,6 @@
 """The tests on every supported minor release of diffusers.
 
-    nox                                  every release
+    nox -- --full                        every release, and every case
     nox -t edges                         the oldest, and the two on either side of native context parallelism
     nox -s "diffusers(0.36.0)" -- -x     one release; what follows `--` goes to pytest
     nox -R -- tests/test_compat.py       only these tests, in the environments as they stand
@@ -40,7 +40,7 @@ def diffusers(session: nox.Session, release: str) -> None:
     if any(Path(arg.partition("::")[0]).parts[:1] == ("tests",) for arg in session.posargs):
         session.run(*pytest)
         return
-    passing = [0, NOTHING_SELECTED] if session.posargs else [0]  # `-k` may leave one of the two runs empty
+    passing = [0, NOTHING_SELECTED] if "-k" in session.posargs else [0]  # `-k` may leave one of the two runs empty
     session.run(*pytest, *(f"tests/test_{name}.py" for name in TESTS), success_codes=passing)
     session.run(*pytest, "tests/parallel", "-m", "matrix", success_codes=passing)
 

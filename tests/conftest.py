@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import random
@@ -13,6 +14,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case of the tests marked `sampled`")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the collector need not walk the imported libraries again
 
 
 @pytest.hookimpl(trylast=True)

@@ -35,6 +35,7 @@ def test_a_list_of_runs_is_fitted_together_within_its_cost():
     assert all(both != cache_dit.calibrate(pipe, run, speedup=3, cost=4) for run in runs)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("settings", [None, {"speedup": 2}])
 @pytest.mark.parametrize("interrupted_at", [3, 14, None])
 def test_the_pipeline_is_left_as_it_was(settings, interrupted_at):

@@ -38,6 +38,7 @@ def assert_skips_and_agrees(model, inputs, **settings):
         assert flops < whole
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted({*zoo.MODELS, *zoo.BEYOND}))
 def test_with_unchanged_inputs_a_skipped_call_equals_a_computed_one_and_costs_less(name):
     assert_skips_and_agrees(*build(name))

@@ -114,6 +114,7 @@ def error(result, exact):
     return ((result - exact).norm() / exact.norm()).item()
 
 
+@pytest.mark.sampled
 @each(DETERMINISTIC)
 def test_half_the_work_is_much_closer_than_half_the_steps(name, config, options):
     loop = Loop(build(name, config))

@@ -15,7 +15,7 @@ import cache_dit
 from tests.support import reference
 from tests.support.cases import POLICIES, counted, each_policy, load, replay, transformer_calls
 
-pytestmark = each_policy
+pytestmark = [each_policy, pytest.mark.sampled]
 
 
 def generate(pipe, seed=0, steps=10, batch=1):

@@ -10,6 +10,7 @@ from tests.support.cases import counted, load, replay, transformer_calls
 CALLS_PER_STEP = {"flux": 1, "wan": 2, "pixart": 1}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CALLS_PER_STEP)
 def test_the_default_halves_the_work_and_beats_fewer_steps_whatever_the_guidance(name):
     pipe = load(name)
@@ -63,6 +64,7 @@ def test_the_summary_names_the_steps_that_really_ran():
     assert "computed 4 of 12 steps, 67% of the work saved" in repr(cache_dit.summary(pipe))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("name", "flag"), [("flux", None), ("pixart", False), ("wan", True), ("wan", None)])
 def test_a_bare_transformer_skips_in_the_users_loop_and_restarts_after_it(name, flag):
     pipe = load(name)

@@ -50,4 +50,4 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: pip install nox uv
       - run: pip install "torch==${{ matrix.torch }}"
-      - run: nox --session "${{ matrix.session }}"
+      - run: nox --session "${{ matrix.session }}" -- --full

@@ -73,12 +73,14 @@ def test_changed_lora_scale(name, how):
     assert_forgets(scene.given(joint_attention_kwargs=options), lambda n: scale(0.3 * n), lambda *_: scale(0.7))
 
 
+@pytest.mark.sampled
 @each_policy
 def test_changed_ip_adapter_scale(name):
     scene = enable(scenes.flux_ip_adapter(), name)
     assert_forgets(scene, scene.pipe.set_ip_adapter_scale, lambda pipe, _: pipe.set_ip_adapter_scale(0.0))
 
 
+@pytest.mark.sampled
 @each_policy
 def test_controlnet_window(name):
     scene = enable(scenes.flux_controlnet(), name).given(control_guidance_end=(TURN + 1) / 16)
@@ -126,6 +128,7 @@ def test_diffusers_own_callback_that_ends_guidance():
     assert error(result, exact) < 0.02 and work < 0.7 * whole
 
 
+@pytest.mark.sampled
 @each_policy
 def test_interrupt(name):
     seen = {}

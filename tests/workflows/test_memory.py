@@ -147,6 +147,7 @@ def test_streamed_group_offload(name, level):
         torch.testing.assert_close(streamed(), whole())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("how", ["enable_cache", "apply_first_block_cache"])
 @each_policy
 def test_diffusers_own_cache(name, how):
