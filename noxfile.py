@@ -41,7 +41,8 @@ def diffusers(session: nox.Session, release: str) -> None:
         session.run(*pytest)
         return
     passing = [0, NOTHING_SELECTED] if "-k" in session.posargs else [0]  # `-k` may leave one of the two runs empty
-    session.run(*pytest, *(f"tests/test_{name}.py" for name in TESTS), success_codes=passing)
+    names = (*TESTS, "samplers") if "--full" in session.posargs else TESTS
+    session.run(*pytest, *(f"tests/test_{name}.py" for name in names), success_codes=passing)
     session.run(*pytest, "tests/parallel", "-m", "matrix", success_codes=passing)
 
 

@@ -12,8 +12,6 @@ import torch
 import cache_dit
 from cache_dit.caching import samplers
 
-pytestmark = pytest.mark.matrix
-
 FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
 ZERO_SIGNAL = {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
 # A scheduler's name without "Scheduler", its config, and the arguments of its step.
@@ -61,6 +59,8 @@ def build(name, config):
     kind = getattr(diffusers, f"{name}Scheduler", None)
     if kind is None or config.keys() - inspect.signature(kind.__init__).parameters.keys():
         pytest.skip("this diffusers does not have it")
+    if name == "DPMSolverSinglestep" and diffusers.__version__.startswith("0.30."):
+        pytest.skip("its set_timesteps fails on NumPy 2")
     return kind(**config)
 
 
@@ -98,6 +98,7 @@ class Loop:
         self.scheduler, self.transformer = scheduler, Denoiser(scheduler, variances)
 
     def __call__(self, steps, **options):
+        torch.manual_seed(1)  # some schedulers ignore their generator
         generator, self.latents = torch.Generator().manual_seed(0), []
         if "generator" in inspect.signature(self.scheduler.step).parameters:
             options["generator"] = generator
@@ -177,12 +178,13 @@ def test_no_scheduler_crashes_or_gives_a_nan(name):
     for steps, speedups in ((1, [1, 2]), (2, [2]), (3, [1.5]), (5, [1.2, 2]), (13, [1.1, 3, 13]), (30, [None, 7])):
         try:
             loop = Loop(build(name, {}))
-            exact = loop(steps)
+            exact, state = loop(steps), torch.get_rng_state()
         except Exception:  # it needs another kind of loop, or more steps
             continue
         for speedup in speedups * bool(exact.isfinite().all()):
             loop = cache_dit.enable_cache(Loop(build(name, {})), speedup=speedup)
             assert loop(steps).abs().max() < 100 * (1 + exact.abs().max()), (steps, speedup)
+            assert torch.get_rng_state().equal(state)
             ran += 1
     if not ran:
         pytest.skip("it does not run in a plain loop")

@@ -165,6 +165,13 @@ def _checked(sampler: Sampler) -> Sampler:
     return sampler
 
 
+class _OwnNoise(torch.overrides.TorchFunctionMode):
+    """Some schedulers ignore `generator` and draw the user's numbers. `fork_rng` would rewind other threads too."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (torch.ones_like if func is torch.randn_like else func)(*args, **kwargs or {})
+
+
 def _probe(twin: Any, loop: _Loop, gain: Array, leak: Array) -> tuple[Array, bool]:
     """Schedulers are linear, so one run on unit vectors gives every weight. A spare element shows any added noise."""
     steps = len(gain)
@@ -176,6 +183,7 @@ def _probe(twin: Any, loop: _Loop, gain: Array, leak: Array) -> tuple[Array, boo
     for i, timestep in enumerate(torch.tensor(loop.timesteps, dtype=twin.timesteps.dtype, device="cpu")):
         output = latents[-1] * float(-leak[i] / gain[i])
         output[..., i] += _LOUD / gain[i]
-        latents.append(twin.step(output, timestep, latents[-1], **options)[0].double())
+        with _OwnNoise():
+            latents.append(twin.step(output, timestep, latents[-1], **options)[0].double())
     table = torch.cat(latents).flatten(1).numpy()
     return table[:, :-1] / _LOUD, bool(table[:, -1].any())
