@@ -172,5 +172,6 @@ def with_and_without_the_patch(rank):
 
 @needs_native
 def test_a_plan_that_gathers_at_a_dict_is_right_only_with_the_patch():
-    patched, unpatched = zip(*on_ranks(2, with_and_without_the_patch), strict=True)
-    assert all(error < 1e-5 for error in patched) and max(unpatched) > 0.1, (patched, unpatched)
+    errors = torch.tensor(on_ranks(2, with_and_without_the_patch))
+    patched, unpatched = errors.amax(dim=0)
+    assert patched < 1e-5 and unpatched > 0.1, errors

@@ -61,7 +61,7 @@ def torchrun(*program, cwd=ROOT, **env):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 2".split()
-    env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"} | env
+    env = os.environ | LOOPBACK | env
     done = subprocess.run([sys.executable, *command, *program], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
