@@ -11,10 +11,10 @@ from cache_dit.caching.blocks.calibrators import (
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType, DBCacheConfig
 from cache_dit.caching.blocks.prune import DBPruneConfig
 from cache_dit.caching.layers import LayerCacheConfig
+from cache_dit.caching.plans.calibrate import calibrate
+from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.runtime.stats import CacheStats
-from cache_dit.caching.steps.calibrate import calibrate
-from cache_dit.caching.steps.plan import Plan
-from cache_dit.caching.steps.sampler import wrap_sampler
+from cache_dit.caching.samplers.sampler import wrap_sampler
 from cache_dit.legacy import import_paths
 from cache_dit.legacy.adapter import BlockAdapter, ForwardPattern, PatchFunctor
 from cache_dit.legacy.families import BlockAdapterRegister, get_adapter, supported_pipelines

@@ -13,12 +13,12 @@ from cache_dit.caching.blocks.calibrators import CalibratorConfig
 from cache_dit.caching.blocks.config import BasicCacheConfig
 from cache_dit.caching.blocks.dbcache import BlockCache
 from cache_dit.caching.layers import LayerCache, LayerCacheConfig
+from cache_dit.caching.plans.plan import Plan
+from cache_dit.caching.plans.sources import source_of
 from cache_dit.caching.runtime import overrides, session
 from cache_dit.caching.runtime.run import Policy
 from cache_dit.caching.runtime.stats import Summary
 from cache_dit.caching.steps.dial import Dial
-from cache_dit.caching.steps.plan import Plan
-from cache_dit.caching.steps.plans import source_of
 from cache_dit.caching.steps.policy import StepCache
 from cache_dit.legacy import arguments, labels, settings, translate, tuning
 from cache_dit.legacy.adapter import BlockAdapter, targets

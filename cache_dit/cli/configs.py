@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import cache_dit
-from cache_dit.caching.steps import plan
+from cache_dit.caching.plans import plan
 from cache_dit.cli.errors import CommandError, explained
 from cache_dit.cli.results import Kind, Setting
 from cache_dit.legacy import settings

@@ -43,10 +43,13 @@ _PATHS = {
     "parallelism": "parallel.config",
     # Where release 2.0.0 defined public names.
     **{name: f"models.{name}" for name in ("paths", "registry")},
-    **{f"caching.{name}": f"caching.steps.{name}" for name in ("calibrate", "plan")},
+    **{f"caching.{name}": f"caching.plans.{name}" for name in ("calibrate", "plan")},
     **{f"legacy.{name}": f"caching.blocks.{name}" for name in ("calibrators", "prune")},
     "caching.config": "caching.blocks.config",
     "caching.rules": "caching.blocks.decision",
+    # And release 2.1.0.
+    **{f"caching.steps.{name}": f"caching.plans.{name}" for name in ("calibrate", "plan")},
+    "caching.steps.sampler": "caching.samplers.sampler",
 }
 
 

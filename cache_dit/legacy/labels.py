@@ -7,7 +7,7 @@ from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType
 from cache_dit.caching.blocks.dbcache import BlockCache
 from cache_dit.caching.runtime import session
 from cache_dit.caching.runtime.stats import CacheStats
-from cache_dit.caching.steps import sampler
+from cache_dit.caching.samplers import sampler
 from cache_dit.legacy import settings
 from cache_dit.legacy.adapter import targets
 from cache_dit.models import pipelines

@@ -9,11 +9,11 @@ from cache_dit import checks
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType, DBCacheConfig, validated
 from cache_dit.caching.blocks.dbcache import BlockCache
 from cache_dit.caching.blocks.stack import Stack
+from cache_dit.caching.plans.sources import source_of
 from cache_dit.caching.runtime import session
 from cache_dit.caching.runtime.model_run import BARE
 from cache_dit.caching.runtime.model_session import ModelSession
 from cache_dit.caching.runtime.run import Policy
-from cache_dit.caching.steps.plans import source_of
 from cache_dit.caching.steps.policy import StepCache
 from cache_dit.legacy import arguments, masks, settings, translate
 from cache_dit.legacy.adapter import targets

@@ -14,8 +14,8 @@ from cache_dit.caching.blocks import calibrators
 from cache_dit.caching.blocks.calibrators import CalibratorConfig
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType, DBCacheConfig, validated
 from cache_dit.caching.blocks.prune import DBPruneConfig
+from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.steps.dial import Dial
-from cache_dit.caching.steps.plan import Plan
 from cache_dit.legacy import unsupported
 from cache_dit.legacy.masks import steps_mask
 from cache_dit.logger import init_logger

@@ -1,4 +1,4 @@
-"""Results of cache-dit 1.5.3, recorded with `benchmarks/differential.py --cases 48 --record`."""
+"""Results of cache-dit 1.5.3, recorded with `benchmarks/compatibility/differential.py --cases 48 --record`."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import diffusers
 import pytest
 
-from benchmarks import scenario
+from benchmarks.compatibility import scenario
 
 TRACES = [json.loads(line) for line in Path(__file__).with_name("traces.jsonl").read_text().splitlines()]
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import cache_dit
-from benchmarks import parallel_memory
 from benchmarks.launch import LAYOUTS, error, on_ranks
-from benchmarks.parallel_memory import measure
+from benchmarks.parallel import memory as parallel_memory
+from benchmarks.parallel.memory import measure
 from tests.parallel import cases
 
 SIDE = 20

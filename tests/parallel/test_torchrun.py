@@ -21,6 +21,6 @@ def test_the_example_with_everything_shared_out(gpus, tolerance, tmp_path):
 @pytest.mark.slow
 @TWO_GPUS
 def test_every_setting_of_the_benchmark_on_nccl():
-    printed = torchrun("-m", "benchmarks.parallel_pipeline", "--small", "--steps", "3")
+    printed = torchrun("-m", "benchmarks.parallel.pipeline", "--small", "--steps", "3")
     errors = re.findall(r"(\de[-+]\d+) \|$", printed, re.M)
     assert len(errors) == 4 and max(map(float, errors)) < 0.1

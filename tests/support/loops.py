@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cache_dit
-from benchmarks import loops
+from benchmarks.fidelity import loops
 
 # Keywords for `enable_cache`. Each skips a good part of a `Field`'s work.
 _BLOCKS = {"max_warmup_steps": 3, "max_continuous_cached_steps": 2, "residual_diff_threshold": 1}

@@ -50,7 +50,7 @@ def live_tensors():
 @pytest.mark.slow
 @each_policy
 def test_no_tensor_outlives_its_request(name):
-    """With the collector off, so that not even a cycle may hold one. benchmarks/server.py makes 500 requests."""
+    """With the collector off, so that not even a cycle may hold one. benchmarks/cost/leaks.py makes 500 requests."""
     scene, draw = enable(flux(), name), random.Random(0)
 
     def stop(pipe, step, t, tensors):

@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from cache_dit import ranks, trees
 from cache_dit.caching.forecast import LinearForecaster
+from cache_dit.caching.plans.plan import subject_of
 from cache_dit.caching.runtime.fingerprint import is_sharded_by_caller
 from cache_dit.caching.runtime.model_run import ModelRun
 from cache_dit.caching.runtime.pipeline_run import PipelineRun
@@ -17,7 +18,6 @@ from cache_dit.caching.steps import schedulers
 from cache_dit.caching.steps.bare import BareForecaster, BareSchedule
 from cache_dit.caching.steps.dial import Source
 from cache_dit.caching.steps.forecaster import Forecaster, sample_size
-from cache_dit.caching.steps.plan import subject_of
 from cache_dit.caching.storage import LastValue, OutputForecaster, TensorStore
 from cache_dit.hooks import Call
 from cache_dit.models import conventions

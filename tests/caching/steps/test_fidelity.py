@@ -1,4 +1,4 @@
-"""The headline: closer pictures than the best peer at each speed. `benchmarks/curves.py` measures it at length."""
+"""The headline: closer pictures than the best peer at each speed. `benchmarks/fidelity` measures it at length."""
 
 import functools
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cache_dit
-from benchmarks import guidance, stand_ins
+from benchmarks.fidelity import guidance, stand_ins
 from benchmarks.models import enlarged, reference
 from tests.support.cases import load
 

@@ -1,6 +1,6 @@
 """Run every YAML file of settings in a folder on two gloo ranks, and say which work and why the others do not.
 
-python -m benchmarks.parallel_configs cache-dit/examples/configs
+python -m benchmarks.compatibility.configs cache-dit/examples/configs
 
 A file works if the small FLUX pipeline then makes the picture that the file's cache makes in one process.
 """

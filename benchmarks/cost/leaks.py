@@ -1,6 +1,6 @@
 """A server's life: requests of mixed sizes and step counts, a tenth of them interrupted. Does anything pile up?
 
-python -m benchmarks.server [--requests 500] [--device cuda]
+python -m benchmarks.cost.leaks [--requests 500] [--device cuda]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Every zoo class at every layout on gloo: its largest error against one process, or why it is refused.
 
-python -m benchmarks.parallel_zoo [CLASS ...] [--ranks 2 3 4]
+python -m benchmarks.parallel.zoo [CLASS ...] [--ranks 2 3 4]
 """
 
 import argparse

@@ -9,7 +9,7 @@ import torch
 from tqdm import trange
 
 import cache_dit
-from benchmarks import samplers
+from benchmarks.fidelity import samplers
 from benchmarks.models import k_samplers
 
 VARIANCES = torch.logspace(-2, 0.5, 32).view(1, 2, 4, 4)
@@ -23,7 +23,7 @@ denoiser = functools.cache(k_samplers.Denoiser)
 
 def real(name):
     if k_samplers.sampling() is None:
-        pytest.skip("needs k-diffusion; see benchmarks/samplers.py")
+        pytest.skip("needs k-diffusion; see benchmarks/fidelity/samplers.py")
     return getattr(k_samplers.sampling(), f"sample_{name}")
 
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.steps.dial import Dial, Source, Subject
 from cache_dit.caching.steps.forecaster import Forecaster
-from cache_dit.caching.steps.plan import Plan
 from cache_dit.caching.steps.schedule import Warn
 from cache_dit.caching.steps.solver import Solver
 

@@ -1,6 +1,6 @@
 """The dial on the full-size stand-ins, beside published schedules and plain fewer steps.
 
-python -m benchmarks.stand_ins [NAME ...]
+python -m benchmarks.fidelity.stand_ins [NAME ...]
 """
 
 import argparse
@@ -89,7 +89,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--calibrate", action="store_true", help="also score a plan on flux and wan, from 3x up")
-    parser.add_argument("--out", type=Path, default="build/curves", help="where benchmarks.curves finds the figures")
+    parser.add_argument("--out", type=Path, default="build/curves", help="where `curves` finds the figures")
     args = parser.parse_args()
     print("| Stand-in | Computed steps | Fewer steps | Published | The dial | Calibrated |\n" + "|---" * 6 + "|")
     rows = []

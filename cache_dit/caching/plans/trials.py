@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from cache_dit.caching.plans.plan import DIGITS, Plan
 from cache_dit.caching.runtime import session
 from cache_dit.caching.steps.dial import Dial, Subject
 from cache_dit.caching.steps.forecaster import Forecaster, split_variance
-from cache_dit.caching.steps.plan import DIGITS, Plan
 from cache_dit.caching.steps.policy import StepCache
 from cache_dit.caching.steps.prior import ErrorTracker, dots, solve
 from cache_dit.caching.steps.schedule import Warn

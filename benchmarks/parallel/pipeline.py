@@ -1,7 +1,7 @@
 """Time a whole guided Wan 2.1 pipeline on one GPU and under each setting: 1.3B, random weights, 480 x 832, 81 frames.
 
-torchrun --nproc-per-node 2 -m benchmarks.parallel_pipeline
-torchrun --nproc-per-node 2 -m benchmarks.parallel_pipeline --small --count
+torchrun --nproc-per-node 2 -m benchmarks.parallel.pipeline
+torchrun --nproc-per-node 2 -m benchmarks.parallel.pipeline --small --count
 
 Each GPU needs about 40 GB. `--small` runs the same code with narrow models, also on CPUs. `--count` replaces the times
 by counts of the busiest rank's work and memory, as fractions of one process's.

@@ -1,6 +1,6 @@
 """What one transformer call sends under Ulysses, and how long it takes on gloo: ours beside diffusers' own.
 
-python -m benchmarks.parallel_traffic [--ranks 2] [--tokens 1024] [--repeats 10]
+python -m benchmarks.parallel.traffic [--ranks 2] [--tokens 1024] [--repeats 10]
 
 The model has FLUX.1's 57 blocks, with 8 heads of 16. diffusers runs through `model.enable_parallelism`, without us.
 """
@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import cache_dit
 from benchmarks.launch import error, on_ranks
-from benchmarks.parallel_flux import flux
+from benchmarks.parallel.flux import flux
 
 
 def written():

@@ -1,8 +1,8 @@
 """Fidelity against speed, for us and the peers: a table, curves.png and results.json.
 
-python -m benchmarks.curves --peer /path/to/cache-dit-env/bin/python [MODEL ...]
+python -m benchmarks.fidelity.curves --peer /path/to/cache-dit-env/bin/python [MODEL ...]
 
-The picture leads with the stand-ins if `benchmarks.stand_ins` has been run before.
+The picture leads with the stand-ins if `benchmarks.fidelity.stand_ins` has been run before.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from benchmarks import sweep
+from benchmarks.fidelity import sweep
 from benchmarks.models import reference
 from cache_dit.cli import arguments, loading
 from cache_dit.cli.errors import CommandError
@@ -108,7 +108,7 @@ def table(results):
 
 
 def stand_in_panels(path):
-    """From the figures that `benchmarks.stand_ins` saved, if any: a title and each method's curve, for each panel."""
+    """From the figures that `stand_ins` saved, if any: a title and each method's curve, for each panel."""
     rows = json.loads(path.read_bytes()) if path.exists() else []
     for name, title in STAND_INS.items():
         # One case at each speed-up: the first listed.

@@ -10,11 +10,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from cache_dit import checks
+from cache_dit.caching.plans.plan import Plan
+from cache_dit.caching.plans.trials import Generate, Trials
 from cache_dit.caching.runtime import session
 from cache_dit.caching.steps import schedule
-from cache_dit.caching.steps.plan import Plan
 from cache_dit.caching.steps.solver import Array, Solver
-from cache_dit.caching.steps.trials import Generate, Trials
 from cache_dit.logger import Notes, init_logger
 from cache_dit.models import internals, pipelines
 from cache_dit.models.protocols import Scheduler, Target

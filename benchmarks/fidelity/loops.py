@@ -1,4 +1,4 @@
-"""A bare transformer in loops that people write, against plain fewer steps: `python -m benchmarks.loops`."""
+"""A bare transformer in loops that people write, against plain fewer steps: `python -m benchmarks.fidelity.loops`."""
 
 import functools
 import itertools

@@ -12,10 +12,10 @@ import torch
 from cache_dit import checks
 from cache_dit.caching.runtime import overrides
 from cache_dit.caching.runtime.stats import CacheStats
-from cache_dit.caching.steps import sampler_probe
+from cache_dit.caching.samplers import probe
+from cache_dit.caching.samplers.probe import ModelProxy, Unsupported
 from cache_dit.caching.steps.dial import Dial
 from cache_dit.caching.steps.forecaster import Forecaster, sample_size
-from cache_dit.caching.steps.sampler_probe import ModelProxy, Unsupported
 from cache_dit.logger import Notes, init_logger
 
 P = ParamSpec("P")
@@ -96,7 +96,7 @@ class _SamplerRun:
         if len(sigmas) < 2:  # as ComfyUI gives for no denoising
             return None
         try:
-            solver, self.sigmas = sampler_probe.describe(fn, call)
+            solver, self.sigmas = probe.describe(fn, call)
         except Unsupported as error:
             return self.fall_back(str(error))
         except Exception as error:  # samplers have no common interface, so the probe can fail in any way

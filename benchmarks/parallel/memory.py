@@ -1,6 +1,6 @@
 """Peak memory of one transformer call on each rank, beside one process's: the bytes of live tensors, less weights.
 
-python -m benchmarks.parallel_memory [--ranks 2 4] [--side 48]
+python -m benchmarks.parallel.memory [--ranks 2 4] [--side 48]
 
 The models are narrow ones with two blocks, on gloo. The first call includes the trial runs. A kernel's own workspace is
 not counted.

@@ -1,6 +1,6 @@
 """Host time of one call of FLUX.1's 57 blocks: the Python that must keep ahead of the GPUs.
 
-python -m benchmarks.parallel_host [--ranks 4] [--rounds 15] [--compile eager]
+python -m benchmarks.parallel.host [--ranks 4] [--rounds 15] [--compile eager]
 
 The tensors are tiny and the collectives are those of torch's fake process group, so what is left is overhead. It is
 CPU time, and the settings take turns, so a busy machine affects them alike. The results of these calls are meaningless.
@@ -18,7 +18,7 @@ from diffusers.models.transformers.transformer_flux import FluxAttnProcessor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import cache_dit
-from benchmarks.parallel_flux import flux
+from benchmarks.parallel.flux import flux
 from cache_dit.parallel import native
 
 TINY = {"num_attention_heads": 4, "attention_head_dim": 8, "axes_dims_rope": (2, 2, 4)}

@@ -15,7 +15,7 @@ from pathlib import Path
 import diffusers
 import torch
 
-sys.path.append(str(Path(__file__).parents[1]))  # last, so that an installed cache-dit comes before the checkout
+sys.path.append(str(Path(__file__).parents[2]))  # last, so that an installed cache-dit comes before the checkout
 
 import cache_dit
 from benchmarks.models import reference

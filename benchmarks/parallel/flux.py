@@ -1,7 +1,7 @@
 """Time one call of FLUX.1's transformer on one GPU and on several: full size, random weights, 1024 x 1024, bfloat16.
 
-torchrun --nproc-per-node 2 -m benchmarks.parallel_flux
-torchrun --nproc-per-node 4 -m benchmarks.parallel_flux --compile
+torchrun --nproc-per-node 2 -m benchmarks.parallel.flux
+torchrun --nproc-per-node 4 -m benchmarks.parallel.flux --compile
 
 Each GPU needs about 30 GB. Published for whole pipelines on H100s: 1.54x on 2 (cache-dit), 2.64x on 4 compiled (xDiT).
 `--small` runs the same code with a narrow model, also on CPUs.

@@ -1,6 +1,6 @@
 """The dial under strong guidance, beside plain fewer steps at equal cost, and how often it warns.
 
-python -m benchmarks.guidance
+python -m benchmarks.fidelity.guidance
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What the default policy itself costs, on the reference Wan. Run it on a quiet machine.
 
-python -m benchmarks.cost
+python -m benchmarks.cost.dial
 
 It exits with 1 if the wall-clock speed-up is under 0.9 of the work saved.
 """

@@ -1,7 +1,7 @@
 """`wrap_sampler` at 2x and 30 steps on k-diffusion's samplers, beside 15 plain steps.
 
 pip install --no-deps k-diffusion torchsde torchdiffeq trampoline
-python -m benchmarks.samplers [--dtype bfloat16]
+python -m benchmarks.fidelity.samplers [--dtype bfloat16]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The block cache's CPU time against cache-dit 1.5.3's, at equal settings.
 
-    python -m benchmarks.block_cache --old ../old/bin/python
+    python -m benchmarks.cost.block_cache --old ../old/bin/python
 
 `differential.py` says how to make that environment. Both packages run in it, so that they share one build of torch,
 each in a process of its own with one thread, and they take turns. Exits with 1 if ours is slower.
@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SERVER = {
     "Fn_compute_blocks": 1,
     "max_warmup_steps": 4,

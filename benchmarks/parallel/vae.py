@@ -1,6 +1,6 @@
 """Count one rank's convolutions and peak memory in full-size VAEs, as fractions of one process's.
 
-python -m benchmarks.parallel_vae [--ranks 2 4] [--tiling] [NAME ...]
+python -m benchmarks.parallel.vae [--ranks 2 4] [--tiling] [NAME ...]
 
 The tensors are fake: they have shapes and no values, and nothing is sent. So it needs no weights and little memory.
 The peak is the bytes of live tensors, less the weights, the input and a kernel's own workspace. The rank is the last,

@@ -1,7 +1,7 @@
 """Run random configurations through this package and through cache-dit 1.5.3, and compare what they skip and return.
 
     python -m venv ../old && ../old/bin/pip install cache-dit==1.5.3 diffusers==0.43.0 transformers accelerate
-    python benchmarks/differential.py --old ../old/bin/python
+    python benchmarks/compatibility/differential.py --old ../old/bin/python
 
 Both environments need the same torch and diffusers. The configurations steer clear of the faults that
 docs/migrating.md lists; tests/legacy/test_faults.py covers those. Exits with 1 if anything differs.
@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 TOLERANCE = 1e-5
 HINT = "force_refresh_step_hint"
 
@@ -121,7 +121,7 @@ def work(cases: list[dict], folder: Path) -> None:
     """Runs in each environment. The checkout comes last on the path, so that the installed `cache_dit` is used."""
     sys.path.append(str(ROOT))
     import cache_dit
-    from benchmarks import scenario
+    from benchmarks.compatibility import scenario
 
     outputs, results = {}, []
     for index, case in enumerate(cases):

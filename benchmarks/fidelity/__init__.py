@@ -1,0 +1,1 @@
+"""How close the picture is at each speed."""

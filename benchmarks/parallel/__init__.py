@@ -1,0 +1,1 @@
+"""Time, memory and traffic on several ranks."""

@@ -1,0 +1,1 @@
+"""Plans: what calibration learns of a model, and the files that keep it."""

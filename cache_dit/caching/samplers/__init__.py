@@ -1,0 +1,1 @@
+"""The dial for sampler functions, as k-diffusion and ComfyUI have them."""
