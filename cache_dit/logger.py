@@ -3,10 +3,13 @@
 import logging
 import os
 import sys
+from collections.abc import Callable
 
 import torch
 
 _PACKAGE = "cache_dit"
+
+Warn = Callable[[str, str], None]  # a `Notes.warn_once`
 
 
 def _on_first_rank(record: logging.LogRecord) -> bool:
@@ -60,12 +63,22 @@ def show(report: object) -> None:
 
 
 class Notes:
-    """Logs each distinct warning once, however many calls would repeat it."""
+    """Logs each distinct warning once, however many calls would repeat it.
 
-    def __init__(self) -> None:
-        self._warned: set[str] = set()
+    A run keeps notes of its own for its statistics, and passes them to the `parent` that outlives it.
+    """
 
-    def warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            init_logger(_PACKAGE).warning("%s", text)
+    def __init__(self, parent: "Notes | None" = None) -> None:
+        self.parent = parent
+        self.codes: dict[str, str] = {}  # by text, in the order in which they were given
+
+    def warn_once(self, code: str, text: str | None = None) -> None:
+        """`code` is a literal that the manual lists, and that programs may rely on. The `text` is for people."""
+        code, text = ("other", code) if text is None else (code, text)
+        if text in self.codes:
+            return
+        self.codes[text] = code
+        if self.parent:
+            self.parent.warn_once(code, text)
+        else:
+            init_logger(_PACKAGE).warning("%s", text, extra={"reason": code})

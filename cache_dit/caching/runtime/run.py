@@ -84,7 +84,8 @@ class Run:
         self.calls: list[Branch] = []  # within the current step
         self.branches: dict[tuple[str, int], Branch] = {}
         self.exact = False
-        self._notes, self._warnings = notes, dict[str, None]()
+        self.notes = Notes(notes)
+        self.warn_once = self.notes.warn_once
         self._earlier_steps = 0
         self._invalidated: str | None = None  # what made the history useless in this step
         self._invalid_steps = 0  # such steps in a row
@@ -185,16 +186,13 @@ class Run:
         for branch in self.branches.values():
             branch.memory.clear()
 
-    def warn_once(self, text: str) -> None:
-        self._warnings[text] = None
-        self._notes.warn_once(text)
-
-    def fall_back(self, reason: str) -> None:
-        """Compute the rest of the run exactly, and warn once with the reason."""
+    def fall_back(self, code: str, reason: str | None = None) -> None:
+        """Run the rest uncached, and warn once with the reason."""
+        code, reason = ("other", code) if reason is None else (code, reason)
         if not self.exact:
             self.exact = True
             self.clear_history()
-            self.warn_once(f"Running without the cache: {reason}.")
+            self.warn_once(code, f"Running without the cache: {reason}.")
 
     def report(self, model: str) -> list[CacheStats]:
         work = self._work[model]
@@ -211,6 +209,7 @@ class Run:
             calls=len(work),
             work=sum(share for _, share in work),
             bytes_held=self._peak[model],
-            notes=list(self._warnings),
+            notes=list(self.notes.codes),
+            reasons=list(self.notes.codes.values()),
         )
         return self.cache.report(model, stats)

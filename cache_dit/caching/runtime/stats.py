@@ -1,13 +1,19 @@
 """What a run skipped, as data and as a readable report."""
 
+import asyncio
+import enum
 import html
+import math
 import statistics
 import textwrap
+import threading
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch.nn import Module
 
 from cache_dit import trees
@@ -47,11 +53,17 @@ class CacheStats:
     forecast_errors: dict[int, float] = field(default_factory=dict)  # relative, as each computed step revealed it
     bytes_held: int = 0  # the most at any time
     notes: list[str] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)  # each note's stable code
+    optimizations: dict[str, Any] = field(default_factory=dict)  # what else is on: compile, quantisation, attention
 
     @property
     def speedup(self) -> float:
         """The uncached work over the work done. It is counted, not timed."""
         return self.calls / self.work if self.work else 1.0
+
+    def to_dict(self) -> dict[str, object]:
+        """The fields and `speedup` as plain JSON: keys are strings, and a number that is not finite is None."""
+        return {name: _plain(value) for name, value in (vars(self) | {"speedup": self.speedup}).items()}
 
     def __str__(self) -> str:
         if not self.calls and not self.name:
@@ -78,6 +90,54 @@ class CacheStats:
             if text
         ]
         return "\n".join([head, *lines])
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, enum.Enum):
+        return _plain(value.value)
+    if is_dataclass(value):
+        value = {each.name: getattr(value, each.name) for each in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int | str | None) else getattr(value, "__name__", type(value).__name__)
+
+
+Report = Callable[[], list[CacheStats]]
+
+
+def callers() -> list[object]:
+    """This thread, and then the task that is running in it, if any."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # no event loop
+        task = None
+    return [threading.current_thread(), *filter(None, [task])]
+
+
+class Latest:
+    """The latest run of each thread and task. One that has had none gets the latest of all."""
+
+    def __init__(self) -> None:
+        self._anyones: Report = list
+        self._own: weakref.WeakKeyDictionary[object, Report] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Latest, ()
+
+    def set(self, report: Report, owners: Iterable[object] = ()) -> None:
+        """Record a run of the current caller, or of the `owners` that `callers` gave when it began."""
+        self._anyones = report
+        for owner in owners or callers():
+            self._own[owner] = report
+
+    def get(self) -> list[CacheStats]:
+        return self._own.get(callers()[-1], self._anyones)()
 
 
 # Each model's latest run, also one made through a pipeline. The table leaves the model itself untouched.
