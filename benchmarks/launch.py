@@ -15,7 +15,7 @@ import torch
 import torch._dynamo  # every rank needs it, so import it once
 import torch.distributed as dist
 
-import cache_dit.parallel.blockwise  # noqa: F401
+import cache_dit.parallel.context.blockwise  # noqa: F401
 from cache_dit import trees
 
 ROOT = Path(__file__).parents[1]

@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import cache_dit
 from benchmarks.parallel.flux import flux
-from cache_dit.parallel import native
+from cache_dit.parallel.context import native
 
 TINY = {"num_attention_heads": 4, "attention_head_dim": 8, "axes_dims_rope": (2, 2, 4)}
 

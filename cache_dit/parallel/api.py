@@ -12,13 +12,14 @@ from cache_dit.hooks import HookOrder
 from cache_dit.logger import init_logger
 from cache_dit.models import blocks, pipelines
 from cache_dit.models.protocols import Target
-from cache_dit.parallel import components, inspection, sync
+from cache_dit.parallel import components, inspection
+from cache_dit.parallel.cfg.model import GuidedModel
+from cache_dit.parallel.comm import sync
+from cache_dit.parallel.comm.errors import Unshardable
+from cache_dit.parallel.comm.group import RankGroup, find_group, select_device
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig, check_sizes
-from cache_dit.parallel.errors import Unshardable
-from cache_dit.parallel.group import RankGroup, find_group, select_device
-from cache_dit.parallel.guidance import GuidedModel
+from cache_dit.parallel.context.model import ParallelModel
 from cache_dit.parallel.layout import RankLayout, with_sizes
-from cache_dit.parallel.model import ParallelModel
 from cache_dit.parallel.pipeline import ParallelPipeline
 
 logger = init_logger(__name__)

@@ -8,9 +8,11 @@ from torch.nn import Module
 from cache_dit import trees
 from cache_dit.models import conventions, pipelines
 from cache_dit.models.protocols import Target
-from cache_dit.parallel import inspection, vae, weights
+from cache_dit.parallel import fsdp as weights
+from cache_dit.parallel import inspection
+from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.config import ParallelismConfig
-from cache_dit.parallel.group import RankGroup
+from cache_dit.parallel.vae import model as vae
 
 # What was changed along with each denoiser. A bare model has no pipeline in which to find it again.
 _changed: weakref.WeakKeyDictionary[Module, list[weakref.ref[Module]]] = weakref.WeakKeyDictionary()

@@ -13,9 +13,9 @@ from cache_dit import hooks, trees
 from cache_dit.caching.runtime import overrides
 from cache_dit.models import blocks, conventions, internals, pipelines
 from cache_dit.models.protocols import Target
-from cache_dit.parallel.errors import Unshardable
-from cache_dit.parallel.kernels import TORCH_BACKENDS
-from cache_dit.parallel.structure import Structure, is_library_code
+from cache_dit.parallel.comm.errors import Unshardable
+from cache_dit.parallel.context.attention.kernels import TORCH_BACKENDS
+from cache_dit.parallel.user_code import Structure, is_library_code
 
 
 def check_model(model: Module) -> None:

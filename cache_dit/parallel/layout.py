@@ -11,12 +11,12 @@ from torch.nn import Module
 from cache_dit.logger import init_logger
 from cache_dit.models import internals
 from cache_dit.parallel import inspection
+from cache_dit.parallel.cfg.generation import Guidance
+from cache_dit.parallel.cfg.group import Halves
+from cache_dit.parallel.cfg.model import GuidedModel
+from cache_dit.parallel.comm.group import RankGroup, pick_ulysses_size
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
-from cache_dit.parallel.generation import Guidance
-from cache_dit.parallel.group import RankGroup, pick_ulysses_size
-from cache_dit.parallel.guidance import GuidedModel
-from cache_dit.parallel.halves import Halves
-from cache_dit.parallel.model import ParallelModel
+from cache_dit.parallel.context.model import ParallelModel
 
 logger = init_logger(__name__)
 

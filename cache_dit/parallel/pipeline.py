@@ -10,9 +10,12 @@ from torch.nn import Module
 from cache_dit import hooks, trees
 from cache_dit.hooks import Call, HookOrder
 from cache_dit.models import conventions
-from cache_dit.parallel import inspection, sync, vae, weights
-from cache_dit.parallel.guidance import GuidedModel
+from cache_dit.parallel import fsdp as weights
+from cache_dit.parallel import inspection
+from cache_dit.parallel.cfg.model import GuidedModel
+from cache_dit.parallel.comm import sync
 from cache_dit.parallel.layout import RankLayout
+from cache_dit.parallel.vae import model as vae
 
 
 class ParallelPipeline:

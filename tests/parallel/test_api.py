@@ -137,7 +137,7 @@ def test_a_lost_rank_ends_the_others(fate, tmp_path):
         torch.distributed.barrier()  # the slow part is over, so a group with a short timeout can take over
         short = torch.distributed.new_group(timeout=timedelta(seconds=3))
         hooks.attached(model, hooks.HookOrder.PARALLEL).group.process_group = short
-        parallel.sync._GRACE = 0  # for the other rank to tell of the same error
+        parallel.comm.sync._GRACE = 0  # for the other rank to tell of the same error
         if rank:
             model.blocks[1].forward = stall
         with pytest.raises(RuntimeError, match="restart the job"):

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from benchmarks.launch import LAYOUTS, error, on_ranks, torchrun
 from cache_dit import enable_parallelism, trees
-from cache_dit.parallel.group import RankGroup
+from cache_dit.parallel.comm.group import RankGroup
 from tests.parallel import cases
-from tests.parallel.attention import random_attention_error
+from tests.parallel.context.attention import random_attention_error
 
 
 def check_bfloat16(device):

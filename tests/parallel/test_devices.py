@@ -12,9 +12,9 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from cache_dit.parallel import attention
-from cache_dit.parallel import group as groups
-from cache_dit.parallel.kernels import Kernel
+from cache_dit.parallel.comm import group as groups
+from cache_dit.parallel.context.attention import exchange as attention
+from cache_dit.parallel.context.attention.kernels import Kernel
 
 
 @pytest.fixture

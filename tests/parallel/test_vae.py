@@ -11,8 +11,9 @@ from benchmarks.counters import counted
 from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
 from cache_dit import disable_parallelism, enable_parallelism
-from cache_dit.parallel import rows, vae
-from cache_dit.parallel.group import RankGroup
+from cache_dit.parallel.comm.group import RankGroup
+from cache_dit.parallel.vae import model as vae
+from cache_dit.parallel.vae import rows
 from tests.parallel import vaes
 from tests.workflows.scenes import SCENES
 

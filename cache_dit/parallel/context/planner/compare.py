@@ -1,0 +1,276 @@
+"""Compare a block's run on each rank's shard with its run on the full sequence.
+
+A plan stands only if every shard of the queries, keys, values, masks and outputs equals the full run's. The inputs are
+random, so that this does not rest on one call's values, such as a mask that is all ones. Nothing is sent.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from cache_dit import trees
+from cache_dit.models import conventions
+from cache_dit.parallel.comm.errors import Unshardable
+from cache_dit.parallel.comm.shards import Layout, Shard, Split, count
+from cache_dit.parallel.context.attention.intercept import AttentionCall
+from cache_dit.parallel.context.attention.kernels import SDPA
+from cache_dit.parallel.context.planner.masks import MaskGraph, MaskTracer
+from cache_dit.parallel.context.planner.plan import AttentionPlan, BlockPlan, MaskForm, Splits, shard_arguments
+from cache_dit.parallel.context.planner.probe import AttentionProbe, sketch
+
+Runner = Callable[[trees.Arguments, AttentionProbe], object]  # runs the block on these arguments, under this probe
+
+
+class Attempt(NamedTuple):
+    splits: Splits
+    progress: tuple[int, int]  # ranks passed, then operations run
+    plan: BlockPlan | None = None
+    failure: str = ""
+
+
+class FullRun:
+    """A block's run on the full sequence. Of `arguments` only the shapes count; only sketches of results are kept."""
+
+    def __init__(self, run: Runner, arguments: trees.Arguments, size: int, custom: bool) -> None:
+        self.run, self.arguments, self.size, self.custom = run, arguments, size, custom
+        self.given, calls, outside, pinned = trees.tensors(arguments), [], _sdpa_kernels(), []
+
+        def record(_: int, call: AttentionCall) -> None:
+            calls.append(_sketched(call))
+            pinned.append(None if _sdpa_kernels() == outside else _sdpa_kernels())
+
+        inputs = self.random_inputs()
+        tracer = MaskTracer(record, inputs)
+        outputs = trees.tensors(run(inputs, tracer))
+        self.calls, self.pinned, self.shapes = calls, pinned, {path: x.shape for path, x in outputs.items()}
+        self.outputs = {path: sketch(outputs.pop(path)) for path in self.shapes}
+        before, after = dict(trees.leaves(self.random_inputs())), dict(trees.leaves(inputs))
+        if before.keys() != after.keys() or not all(_same(before[path], after[path]) for path in before):
+            raise Unshardable("writes into its arguments")
+        self.graphs = [
+            graph if graph and _same(graph(before.__getitem__), call.mask) else None
+            for graph, call in zip(tracer.graphs, calls, strict=True)
+        ]
+        del inputs, before, after  # the runs below make their own
+        self.streams: list[trees.Path] = []  # the arguments that come out again in the same shape
+        for shape in self.shapes.values():
+            alike = (p for p, x in self.given.items() if x.shape == shape and x.is_floating_point())
+            self.streams += itertools.islice((p for p in alike if p not in self.streams and len(shape) > 1), 1)
+        if not self.streams:
+            raise Unshardable("does not return a sequence of tokens in the shape that it took")
+        dtypes = [x.dtype for x in (*self.outputs.values(), *(call.query for call in calls)) if x.is_floating_point()]
+        floor = 1e-4 if self.given[self.streams[0]].device.type == "cpu" else 2e-3  # a GPU's float32 may be TF32
+        self.tolerance = max([floor, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+        self._check_tokens_stay_apart()
+        self._check_tokens_do_not_compete()
+
+    def random_inputs(self) -> trees.Arguments:
+        """The same values each time. Making them again takes less memory than keeping them."""
+        seeds = itertools.count()
+        return trees.map_tensors(lambda path, x: _random_like(x, path, next(seeds)), self.arguments)
+
+    def _check_tokens_stay_apart(self) -> None:
+        if not all(x.isfinite().all() for x in self.outputs.values()):
+            raise Unshardable("overflows on the trial inputs; try bfloat16")
+        spreads = self._nan_spreads()
+        if spreads and self.given[self.streams[0]].is_cpu:
+            # At some widths, oneDNN's bfloat16 products read into the next token and multiply it by zero.
+            before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+            try:
+                spreads = self._nan_spreads()
+            finally:
+                torch.backends.mkldnn.enabled = before
+        if spreads:
+            raise Unshardable("mixes tokens outside scaled_dot_product_attention and diffusers' attention backends")
+
+    def _nan_spreads(self) -> bool:
+        """Make one token of each stream NaN. It reaches others by any mixing, however faint, in any dtype."""
+        inputs = self.random_inputs()
+        reached: list[Tensor] = []
+        for path, x in trees.tensors(inputs).items():
+            if path in self.streams:
+                x[tuple(n // 2 for n in x.shape[:-1])] = torch.nan
+        probe = AttentionProbe(lambda _, call: reached.extend(x.isnan().any(3).any(2).sum() for x in call[:3]))
+        outputs = trees.tensors(self.run(inputs, probe)).values()
+        return any(n > len(self.streams) for n in reached) or any(x.isnan().any(-1).sum() > 1 for x in outputs)
+
+    def _check_tokens_do_not_compete(self) -> None:
+        """Negate every other token. NaN does not spread through a ranking, as when experts pick their tokens.
+
+        The shapes, and so the kernels, are those of the first run, which allows a much finer comparison than a shard's.
+        """
+        inputs = self.random_inputs()
+        streams = [x for path, x in trees.tensors(inputs).items() if path in self.streams]
+        for x in streams:
+            x *= 1 - 2 * _every_other(x).unsqueeze(-1)
+        for path, x in trees.tensors(self.run(inputs, AttentionProbe(lambda *_: None))).items():
+            if any(x.shape == stream.shape for stream in streams):
+                kept = ~_every_other(x)
+                if not _close(sketch(x)[kept], self.outputs[path][kept], self.tolerance / 8):
+                    raise Unshardable("lets its tokens compete outside attention, as in expert-choice routing")
+
+    def attempt(self, streams: Splits, splits: Splits, rebuild_masks: bool) -> Attempt:
+        """Run every rank's shard, with the arguments split in this way."""
+        fits = _Fits(self, streams, rebuild_masks)
+        for rank in range(self.size):
+            fits.shard, probe = Shard(rank, self.size), AttentionProbe(fits.match_attention)
+            try:
+                inputs = shard_arguments(self.random_inputs(), splits, fits.shard, {})
+                inputs = trees.map_tensors(lambda path, x: x.clone() if path in splits else x, inputs)
+                outputs = trees.tensors(self.run(inputs, probe))
+                if probe.attentions != len(self.calls):
+                    raise Unshardable("it attends less often")
+                for path, full in self.outputs.items():
+                    fits.match(path, "outputs", sketch(outputs.pop(path)), full, [*streams.values(), None])
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # a wrong split fails in whatever way the model does
+                progress = rank, probe.operations + fits.matches
+                return Attempt(splits, progress, failure=str(error) or type(error).__name__)
+        return Attempt(splits, (self.size, 0), fits.plan(splits))
+
+
+class _Fits:
+    """For each tensor that is compared, the splits that have matched on every shard so far."""
+
+    def __init__(self, full: FullRun, streams: Splits, rebuild_masks: bool) -> None:
+        self.full, self.streams, self.rebuild_masks = full, streams, rebuild_masks
+        self.shard, self.matches = Shard(0, full.size), 0
+        self.splits: dict[object, list[Split | None]] = {}
+        self.masks: dict[int, list[MaskForm | MaskGraph]] = {}
+
+    def match(self, key: object, what: str, part: Tensor, full: Tensor, options: list[Split | None]) -> None:
+        self.splits[key] = [split for split in self.splits.get(key, options) if self._is_shard(part, full, split)]
+        if not self.splits[key]:
+            raise Unshardable(f"its {what} differ")
+        self.matches += 1
+
+    def match_attention(self, index: int, call: AttentionCall) -> None:
+        call, full = _sketched(call), self.full.calls[index]
+        along_tokens = [Split(-2, layout) for layout in joined_layouts(self.streams)]
+        self.match(("keys", index), "keys", call.key, full.key, [None, *along_tokens])
+        self.match(("keys", index), "values", call.value, full.value, [])
+        keys = self._layout("keys", index)
+        try:
+            self.match(("rows", index), "queries", call.query, full.query, [None] * (not keys) + [*along_tokens])
+        except Unshardable:  # with all the keys and no mask on them, queries may be any tokens; the outputs check them
+            if keys or (full.mask is not None and full.mask.shape[2] > 1):
+                raise
+        if call.kernel != full.kernel or (call.mask is None) != (full.mask is None):
+            raise Unshardable("its attention depends on the number of tokens")
+        if call.mask is not None and full.mask is not None:
+            graph = self.full.graphs[index]
+            forms = self.masks.get(index, [*MaskForm, *([graph] if graph and self.rebuild_masks else [])])
+            self.masks[index] = [form for form in forms if self._has_form(form, index, call.mask, full.mask)]
+            if not self.masks[index]:
+                raise Unshardable("its attention masks differ")
+
+    def _has_form(self, form: MaskForm | MaskGraph, index: int, part: Tensor, full: Tensor) -> bool:
+        if form is MaskForm.FULL or isinstance(form, MaskGraph):
+            return isinstance(form, MaskGraph) or _same(part, full)
+        keys, graph = self._layout("keys", index), self.full.graphs[index]
+        row = full[:, :, :1]
+        if (full == full[..., :1]).all():  # one value would fit any form
+            return False
+        if form is MaskForm.ROW:
+            return bool((full == row).all()) and _same(part[:, :, :1], row)
+        if not keys or full.shape[3] != sum(keys):
+            return False
+        if form is MaskForm.KEYS:
+            return bool((full == row).all()) and _same(part[:, :, :1], self.shard.take(row, Split(-1, keys)))
+        # Random labels are 0 or 1, so "same label, and not 0" would pass for an outer product too.
+        labelled = self.full.custom and not (
+            graph and all(self.full.given[p].dtype == torch.bool for p in graph.sources)
+        )
+        if labelled or self._layout("rows", index) != keys or full.shape[2] != full.shape[3]:
+            return False
+        diagonal = full.diagonal(0, 2, 3)
+        return _same(part.diagonal(0, 2, 3), self.shard.take(diagonal, Split(-1, keys))) and _same(
+            full, diagonal.unsqueeze(3) * diagonal.unsqueeze(2)
+        )
+
+    def _is_shard(self, part: Tensor, full: Tensor, split: Split | None) -> bool:
+        if split and (full.ndim < -split.dim or full.shape[split.dim] != sum(split.layout)):
+            return False
+        if split and part.ndim == full.ndim and part.shape[split.dim] != count(self.shard.held(split.layout)):
+            return False
+        expected = self.shard.take(full, split) if split else full
+        return part.shape == expected.shape and _close(part, expected, self.full.tolerance)
+
+    def _layout(self, part: str, index: int) -> Layout | None:
+        split = next(iter(self.splits[part, index]), None)
+        return split.layout if split else None
+
+    def plan(self, inputs: Splits) -> BlockPlan:
+        attentions = [
+            AttentionPlan(
+                self._layout("rows", index),
+                self._layout("keys", index),
+                self.masks[index][0] if index in self.masks else None,
+                tuple(graph.sources) if graph else None,
+                self.full.pinned[index],
+            )
+            for index, graph in enumerate(self.full.graphs)
+        ]
+        outputs = {path: split for path in self.full.outputs if (split := self.splits[path][0])}
+        calls_sdpa = any(call.kernel.backend == SDPA for call in self.full.calls)
+        return BlockPlan(inputs, outputs, attentions, self.streams, calls_sdpa)
+
+
+def joined_layouts(streams: Splits) -> list[Layout]:
+    """Each stream alone, and any of them joined in any order."""
+    alone = [split.layout for split in streams.values()]
+    orders = (order for n in range(len(alone)) for order in itertools.permutations(alone, n + 1))
+    return list(dict.fromkeys(sum(order, ()) for order in orders))
+
+
+def is_mask(x: Tensor, path: trees.Path) -> bool:
+    """Whether an argument holds flags, labels or indices rather than features."""
+    return not (x.is_floating_point() or x.is_complex()) or any(conventions.matches("mask", key) for key in path)
+
+
+def _sketched(call: AttentionCall) -> AttentionCall:
+    query, key, value = (sketch(x.flatten(2)) for x in call[:3])
+    return AttentionCall(query, key, value, call.mask, call.kernel)
+
+
+def _random_like(x: Tensor, path: trees.Path, seed: int) -> Tensor:
+    values, generator = (
+        torch.empty(x.shape, dtype=x.dtype, device=x.device),
+        torch.Generator(x.device).manual_seed(seed),
+    )
+    if not is_mask(x, path):
+        return values.normal_(std=0.5, generator=generator)
+    flat = values.random_(2, generator=generator).view(-1)
+    flat[-1:], flat[:1] = 0, 1
+    return values
+
+
+def _sdpa_kernels() -> list[SDPBackend]:
+    enabled = {
+        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
+        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
+        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
+    }
+    return [kernel for kernel, on in enabled.items() if on]
+
+
+def _close(x: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Token by token, so that one wrong token among thousands counts."""
+    size = expected.float().norm(dim=-1)
+    return bool(((x.float() - expected).norm(dim=-1) <= tolerance * (size + size.mean())).all())
+
+
+def _every_other(x: Tensor) -> Tensor:
+    """A chessboard over all axes but the features, whichever of them holds the tokens."""
+    axes = [torch.arange(n, device=x.device) for n in x.shape[:-1]]
+    return torch.stack(torch.meshgrid(axes, indexing="ij")).sum(0) % 2 == 1
+
+
+def _same(a: object, b: object) -> bool:
+    return torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b

@@ -1,0 +1,87 @@
+"""How one kind of block runs on shards."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from cache_dit import trees
+from cache_dit.parallel.comm.sharded_tensor import ShardedTensor, full_tensor, local_shard
+from cache_dit.parallel.comm.shards import Layout, Shard, Split
+from cache_dit.parallel.context.planner.masks import MaskGraph
+
+Splits = dict[trees.Path, Split]
+# Shards that took a copy to make, such as of a rotary table that every block gets. Each keeps its source alive.
+Tables = dict[object, tuple[Tensor, Tensor]]
+
+
+class MaskForm(Enum):
+    """How the mask that a block passes to attention on a shard relates to the full one."""
+
+    FULL = "is the full mask"
+    ROW = "is the full padding mask over the keys, repeated for each query"
+    KEYS = "is this rank's shard of such a mask"
+    OUTER = "is the outer product of this rank's shard of a padding mask with itself"
+
+
+class AttentionPlan(NamedTuple):
+    """One attention call of a block. A layout of None means that every rank has all those tokens."""
+
+    rows: Layout | None
+    keys: Layout | None
+    mask: MaskForm | MaskGraph | None  # a graph rebuilds a mask of any other form; None if there was no mask
+    mask_sources: tuple[trees.Path, ...] | None = None  # the arguments that it is computed from, if nothing else is
+    sdpa_kernels: list[SDPBackend] | None = None  # if the processor narrows torch's choice
+
+
+@dataclass
+class BlockPlan:
+    inputs: Splits
+    outputs: Splits
+    attentions: list[AttentionPlan]
+    streams: Splits  # the inputs that hold hidden states
+    calls_sdpa: bool  # directly, rather than through one of diffusers' backends
+    submodules: dict[str, tuple[int, int]] = field(default_factory=dict)  # name -> the range of attentions in it
+    traces: set[int] = field(default_factory=set)  # of the runs of custom code that a trial has vouched for
+
+    def summary(self) -> str:
+        """What the ranks must agree on, because it decides their collectives."""
+        masks = [each.mask if each.mask in (MaskForm.KEYS, MaskForm.OUTER) else None for each in self.attentions]
+        return str((sorted(map(str, self.inputs.items())), self.outputs, [each[:2] for each in self.attentions], masks))
+
+    def serves_for(self, other: "BlockPlan") -> bool:
+        """Whether a block that ran under this plan gave the right result, given that `other` is a right one."""
+        layouts = [[each[:2] for each in plan.attentions] for plan in (self, other)]
+        if self.outputs != other.outputs or layouts[0] != layouts[1]:
+            return False
+        pairs = zip(self.attentions, other.attentions, strict=True)
+        return all(theirs.mask in (None, ours.mask or MaskForm.FULL) for ours, theirs in pairs)
+
+
+def shard_arguments(arguments: trees.Arguments, splits: Splits, shard: Shard, tables: Tables) -> trees.Arguments:
+    """The arguments as one rank gives them to the block."""
+
+    def sharded(path: trees.Path, x: Tensor) -> Tensor:
+        split = splits.get(path)
+        if split is None:
+            return full_tensor(x)
+        if len(split.layout) == 1 or type(x) is ShardedTensor or x.is_inference():
+            return local_shard(x, split, shard)
+        if (key := (id(x), x._version, split)) not in tables:
+            tables[key] = shard.take(x, split), x
+        return tables[key][0]
+
+    local = {}
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            value = sharded((name,), value)
+        elif type(value) is int and (name,) in splits:  # counts the tokens at the sequence's start or end
+            end, layout = splits[name,]
+            low, high = (sum(layout) - value, sum(layout)) if end else (0, value)
+            value = sum(max(0, min(start + n, high) - max(start, low)) for start, n in shard.held(layout))
+        elif value is not None:
+            value = trees.map_tensors(sharded, value, (name,))
+        local[name] = value
+    return local

@@ -1,0 +1,1 @@
+"""A VAE whose feature maps are sharded along their height."""

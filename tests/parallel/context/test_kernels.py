@@ -1,0 +1,210 @@
+"""Attention backends that never call scaled_dot_product_attention, and the kernels that ring picks."""
+
+import gc
+import math
+import time
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import cache_dit
+from benchmarks.launch import LAYOUTS, error, on_ranks
+from cache_dit.models import blocks
+from cache_dit.parallel.comm.errors import Unshardable
+from cache_dit.parallel.comm.group import RankGroup
+from cache_dit.parallel.context.attention import exchange as attention
+from cache_dit.parallel.context.attention.kernels import Kernel
+from tests.parallel import cases
+
+dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
+REGISTRY, SAGE = dispatch._AttentionBackendRegistry, dispatch.AttentionBackendName.SAGE
+HEADS_SEEN = []
+
+
+def by_hand(query, key, value, attn_mask, scale):
+    """Bent logits, so that the result tells this backend from torch's."""
+    HEADS_SEEN.append(query.shape[2])
+    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
+    scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * (scale or query.shape[3] ** -0.5)
+    scores = scores + 0.05 * scores.sin()
+    if attn_mask is not None:
+        attn_mask = attn_mask[:, None, None] if attn_mask.shape == key.shape[:2] else attn_mask
+        scores = scores + attn_mask if attn_mask.is_floating_point() else scores.masked_fill(~attn_mask, -math.inf)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(), value), scores.logsumexp(-1)
+
+
+def without_lse(query, key, value, attn_mask=None, scale=None):
+    return by_hand(query, key, value, attn_mask, scale)[0]
+
+
+def with_lse(change):
+    def backend(query, key, value, attn_mask=None, scale=None, return_lse=False):
+        out, lse = by_hand(query, key, value, attn_mask, scale)
+        return (out, change(lse)) if return_lse else out
+
+    return backend
+
+
+def windowed(query, key, value):
+    """Its result depends on the order of the tokens, as sparse kernels' does."""
+    near = (torch.arange(query.shape[1])[:, None] - torch.arange(key.shape[1])).abs() < 5
+    return by_hand(query, key, value, near[None, None], None)[0]
+
+
+def use(model, backend):
+    """Only forked ranks call this, so the registry need not be restored."""
+    REGISTRY.register(SAGE)(backend)
+    for module in model.modules():
+        if hasattr(getattr(module, "processor", None), "_attention_backend"):
+            module.processor._attention_backend = SAGE
+    cache_dit.disable_parallelism(model)
+    return model
+
+
+@pytest.mark.matrix
+@torch.no_grad()
+def test_ulysses_runs_any_backend_on_its_own_heads():
+    def work(rank):
+        for name, backend in [("flux", windowed), ("wan", without_lse), ("qwen_padded_batch", without_lse)]:
+            model, inputs = cases.CASES[name]()
+            plain, expected = model(**inputs), use(model, backend)(**inputs)
+            heads, before = HEADS_SEEN[-1], dict(REGISTRY._backends)
+            HEADS_SEEN.clear()
+            got = cache_dit.enable_parallelism(model, 2)(**inputs)
+            assert error(got, expected) < 2e-6 < error(got, plain), name
+            assert HEADS_SEEN[0] == heads // 2 and REGISTRY._backends == before
+
+    on_ranks(2, work, timeout=30)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_every_case_that_uses_diffusers_backends():
+    built = {name: make() for name, make in cases.CASES.items()}
+
+    def work(rank):
+        used = set()
+        for name, (model, inputs) in built.items():
+            HEADS_SEEN.clear()
+            expected = use(model, without_lse)(**inputs)
+            if HEADS_SEEN:  # other processors call torch themselves, whatever the backend
+                used.add(name)
+                assert error(cache_dit.enable_parallelism(model, 2)(**inputs), expected) < 1e-5, name
+        return used
+
+    assert on_ranks(2, work)[0] > {"flux", "flux2", "wan", "z_image_30_heads", "hunyuan_video", "ltx_video"}
+
+
+@torch.no_grad()
+def test_ring_needs_the_log_sum_exp_in_either_layout():
+    model, inputs = cases.CASES["flux"]()
+
+    def work(rank):
+        for backend in (with_lse(lambda lse: lse), with_lse(lambda lse: lse.mT)):
+            expected = use(model, backend)(**inputs)
+            assert error(cache_dit.enable_parallelism(model, ring_size=2)(**inputs), expected) < 2e-6
+        for backend in (without_lse, with_lse(lambda lse: lse / math.log(2)), with_lse(lambda lse: (lse,).unflatten())):
+            with pytest.raises(ValueError, match="'sage' attention backend, which does not return the log-sum-exp"):
+                cache_dit.enable_parallelism(use(model, backend), ring_size=2)(**inputs)
+
+    on_ranks(2, work, timeout=30)
+
+
+def test_a_refusal_in_the_ring_leaves_no_transfer_behind():
+    """One that is dropped before the other rank has begun its own would block the next collective."""
+
+    def work(rank):
+        group, q = RankGroup(torch.distributed.group.WORLD), torch.ones(1, 4, 2, 8)
+        use(cases.CASES["flux"]()[0], without_lse)  # registers the backend
+        time.sleep(0.3 * rank)
+        with pytest.raises(Unshardable, match="does not return the log-sum-exp"):
+            attention.attend(group, q, q, q, None, (8,), (8,), Kernel("sage"))
+        gc.collect()  # the traceback holds the transfers
+        return group.all_gather(torch.tensor(rank)).tolist()
+
+    assert on_ranks(2, work, timeout=15) == [[0, 1]] * 2
+
+
+class Kernels(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "scaled_dot_product" in func.__name__:
+            self.seen.add(func.__name__.split(".")[0])
+        return func(*args, **kwargs or {})
+
+
+class PinnedProcessor:
+    def __call__(self, attn, x, encoder_hidden_states=None, attention_mask=None):
+        q = attn.to_q(x).unflatten(2, (2, -1)).transpose(1, 2)
+        with sdpa_kernel(SDPBackend.MATH):
+            return torch.nn.functional.scaled_dot_product_attention(q, q, q).transpose(1, 2).flatten(2)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_compiled_blocks_keep_the_chosen_kernel():
+    wan, inputs = cases.built("WanTransformer3DModel", num_layers=1)
+    stack = cases.Stack().eval()
+    for block in stack.blocks:
+        block.attn1.set_processor(PinnedProcessor())
+
+    def work(rank):
+        def flash_is_used(model, inputs):
+            with torch.compiler.set_stance("force_eager"):
+                expected, names = model(**inputs), set()
+            for block in blocks.find_blocks(model):
+                block.compile(fullgraph=True, backend="aot_eager")
+            for layout in LAYOUTS[2]:
+                assert error(cache_dit.enable_parallelism(model, *layout)(**inputs), expected) < 1e-5
+                with torch.profiler.profile() as profile:
+                    model(**inputs)
+                names |= {event.name for event in profile.events()}
+            cache_dit.disable_parallelism(model)
+            assert "cache_dit::attention" in names
+            return any("flash_attention" in name for name in names)
+
+        assert not flash_is_used(stack, {"x": torch.ones(1, 9, 8).cumsum(1)})
+        wan.set_attention_backend("_native_math")
+        assert not flash_is_used(wan, inputs)
+        use(wan, with_lse(lambda lse: lse))
+        assert not flash_is_used(wan, inputs)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize(
+    ("choice", "name", "masked"),
+    [
+        (SDPBackend.CUDNN_ATTENTION, "cudnn", False),
+        (SDPBackend.CUDNN_ATTENTION, "cudnn", True),
+        (SDPBackend.FLASH_ATTENTION, "flash", False),
+        (SDPBackend.EFFICIENT_ATTENTION, "efficient", True),
+    ],
+)
+def test_ring_calls_the_cuda_kernel_that_torch_chooses(choice, name, masked, monkeypatch):
+    """Fake tensors check each kernel's arguments and shapes, but cannot make torch's choice."""
+    monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *args, **kwargs: int(choice))
+    with FakeTensorMode(), Kernels() as kernels:
+        q, k = (torch.empty(2, tokens, 3, 20, dtype=torch.bfloat16, device="cuda") for tokens in (37, 41))
+        mask = torch.empty(2, 1, 1, 41, dtype=torch.bool, device="cuda") if masked else None
+        out, lse = Kernel().with_lse(q, k, k, mask)
+    assert kernels.seen == {f"_scaled_dot_product_{name}_attention"}
+    assert (out.shape, lse.shape, lse.dtype) == (q.shape, q.shape[:3], torch.float32)
+
+
+@pytest.mark.parametrize("backend", ["native", "_native_math", "_native_flash"])
+def test_torchs_kernels_give_the_log_sum_exp(backend):
+    q, k, v = torch.randn(3, 2, 5, 3, 8, generator=torch.manual_seed(0))
+    mask = torch.tensor([[1, 0, 1, 1, 0], [0] * 5], dtype=torch.bool)[:, None, None]
+    scores = (torch.einsum("bqhd,bkhd->bhqk", q, k) / 8**0.5).masked_fill(~mask, -math.inf)
+    with Kernels() as kernels:
+        out, lse = Kernel(backend).with_lse(q, k, v, mask)
+    torch.testing.assert_close(lse, scores.logsumexp(-1).mT)
+    torch.testing.assert_close(out, torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(), v))
+    assert bool(kernels.seen) == (backend != "_native_math")
