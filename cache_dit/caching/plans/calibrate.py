@@ -62,7 +62,7 @@ def calibrate(
         count = schedule.budget(steps, speedup, Notes().warn_once)
         schedules = _schedules(trials.solver, count, trials.size)[:MOST_TRIALS]
         plans = [Plan(float(speedup), computed=c, weights=((),) * count, **trials.subject) for c in schedules]
-        if reason := next(filter(None, map(plans[0].misfit, trials.subjects)), None):
+        if reason := next(filter(None, map(plans[0].mismatch, trials.subjects)), None):
             raise ValueError(f"one plan cannot serve every loop of run: {reason}")
         if count == steps:
             return plans[0]

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from cache_dit import files
-from cache_dit.caching.steps.dial import Dial, Subject
+from cache_dit.caching.steps.dial import Subject
 from cache_dit.caching.steps.forecaster import Forecaster
 from cache_dit.caching.steps.prior import WINDOW
-from cache_dit.caching.steps.schedule import Warn
 from cache_dit.caching.steps.solver import Array, Solver
+from cache_dit.logger import Warn
 from cache_dit.models.protocols import Scheduler
 
 VERSION = 1
@@ -99,16 +99,10 @@ class Plan:
         except ValueError as error:
             raise ValueError(f"cannot load the plan {path}: {error}") from None
 
-    def budget(self, steps: int, warn_once: Warn) -> int:
-        dial = self._dial("it needs a scheduler, and this bare model was given no scheduler=", warn_once)
-        return dial.budget(steps, warn_once)
-
-    def forecaster(self, solver: Solver, size: int, subject: Subject, warn_once: Warn) -> Forecaster:
-        if reason := self.misfit(subject):
-            return self._dial(reason, warn_once).forecaster(solver, size, subject, warn_once)
+    def forecaster(self, solver: Solver, warn_once: Warn) -> Forecaster:
         return _Planned(solver, self, warn_once)
 
-    def misfit(self, call: Subject) -> str | None:
+    def mismatch(self, call: Subject) -> str | None:
         """Why this plan does not suit a loop with that `subject`, if it does not."""
         for name, form in (("model", "a {}"), ("scheduler", "a {}"), ("steps", "{} steps")):
             if getattr(self, name) != call[name]:
@@ -121,10 +115,6 @@ class Plan:
         if not np.allclose(self.widths, call["widths"], rtol=1e-3, atol=1e-4):
             return "it is for other settings of the scheduler"
         return None
-
-    def _dial(self, reason: str, warn_once: Warn) -> Dial:
-        warn_once(f"The plan does not fit: {reason}. Using speedup={self.speedup:g} without it.")
-        return Dial(self.speedup)
 
 
 def subject_of(model: torch.nn.Module, scheduler: Scheduler, solver: Solver) -> Subject:
@@ -152,7 +142,8 @@ class _Planned(Forecaster):
             if self._follows(tuple(self._planned), step, end):
                 return np.array([rows], dtype=float)
             self._warn_once(
-                "The guidance changed where the plan did not expect it; the dial's weights bridge the change."
+                "plan_bridged",
+                "The guidance changed where the plan did not expect it; the dial's weights bridge the change.",
             )
         return super()._weights(step, end)
 
