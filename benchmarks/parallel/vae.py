@@ -18,8 +18,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.counters import counted
 from cache_dit import hooks
-from cache_dit.parallel import vae as shared
 from cache_dit.parallel.comm.group import RankGroup
+from cache_dit.parallel.vae import model as shared
 
 FLUX = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
 FLUX |= {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "latent_channels": 16, "sample_size": 1024}

@@ -1,6 +1,7 @@
 """Switch parallelism on and off."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from torch.distributed import ProcessGroup
@@ -61,7 +62,22 @@ def enable_parallelism(
 def apply_config(
     target: Target, config: ParallelismConfig, mesh: DeviceMesh | None = None, group: ProcessGroup | None = None
 ) -> None:
-    """Everything that can be refused comes first, so that a failure leaves the target as it was."""
+    """`enable_parallelism`, with the settings as one value."""
+    prepare(target, config, mesh, group)()
+
+
+def prepare(
+    target: Target,
+    config: ParallelismConfig,
+    mesh: DeviceMesh | None = None,
+    group: ProcessGroup | None = None,
+    *,
+    attention_backend: str | None = None,
+) -> Callable[[], None]:
+    """Refuse what must be refused, and leave the target as it is. Returns the function that makes the changes.
+
+    `attention_backend` is one that the models are about to be given. It is only checked.
+    """
     if not isinstance(config, ParallelismConfig):
         raise TypeError(f"parallelism_config must be a ParallelismConfig; got {config!r:.80}")
     config._refuse_unsupported()
@@ -77,24 +93,31 @@ def apply_config(
         sync.assert_in_sync(RankGroup(group), what, weights=inspection.readable_weights(shared))
     if group is None or size == 1:
         with_sizes(config, models[0], mesh, group)  # refuses sizes that need more ranks
-        logger.warning("There is one rank, so nothing is shared out. Start several with torchrun.")
-        return disable_parallelism(target)
+        logger.warning("There is one rank, so nothing runs in parallel. Start several with torchrun.")
+        return functools.partial(disable_parallelism, target)
     with sync.report_errors(ranks := RankGroup(group)):
         parts.check()
-        sync.assert_in_sync(ranks, "can share out its components")
+        inspection.check_backend(attention_backend)
+        sync.assert_in_sync(ranks, "can shard its components")
     layout = RankLayout(config, models[0], group, mesh, pipelines.is_pipeline(target))
-    handlers = {model: layout.handler(model) for model in models}
-    for notice in config._ignored() + parts.notices:
-        logger.warning(notice)
+    handlers = {}
+    for model in models:
+        with inspection.attention_backend(model, attention_backend):
+            handlers[model] = layout.handler(model)
 
-    components.restore(target)
-    parts.apply(target, layout.group)
-    for model, handler in handlers.items():
-        hooks.attach(model, HookOrder.PARALLEL, handler)
-    if pipelines.is_pipeline(target):
-        hooks.attach(target, HookOrder.PARALLEL, ParallelPipeline(models, layout))
-    else:  # we will not see its pipeline's calls begin
-        layout.group.broadcast_rng_state()
+    def apply() -> None:
+        for notice in config._ignored() + parts.notices:
+            logger.warning(notice)
+        components.restore(target)
+        parts.apply(target, layout.group)
+        for model, handler in handlers.items():
+            hooks.attach(model, HookOrder.PARALLEL, handler)
+        if pipelines.is_pipeline(target):
+            hooks.attach(target, HookOrder.PARALLEL, ParallelPipeline(models, layout))
+        else:  # we will not see its pipeline's calls begin
+            layout.group.broadcast_rng_state()
+
+    return apply
 
 
 def disable_parallelism(pipe: Target) -> None:
