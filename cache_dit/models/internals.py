@@ -2,10 +2,13 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Module
+from torch.nn.attention import SDPBackend
 
 from cache_dit import trees
 from cache_dit.models.protocols import Pipeline, Scheduler
@@ -129,3 +132,71 @@ def wrapped_forwards(module: Module) -> list[object]:
     inner = (getattr(reference, name, None) for reference in references for name in ("forward", "original_forward"))
     found = (state.get("forward"), state.get("_old_forward"), state.get("_hf_hook"), *diffusers_hooks(module).values())
     return [code for code in (*found, *inner) if code is not None]
+
+
+MODULE_APPLY = "_apply"  # the method through which `to`, `cuda`, `half` and their like convert a module's weights
+
+
+def weight_table(module: Module) -> dict[str, Any]:
+    """The live table of a module's own parameters. Writing to it is ten times quicker than `setattr`."""
+    return module._parameters
+
+
+def own_state(module: Module) -> list[Tensor]:
+    """The parameters and buffers that a checkpoint holds of this module itself, without running its hooks."""
+    buffers = [x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set]
+    return [x for x in (*module._parameters.values(), *buffers) if x is not None]
+
+
+def write_count(x: Tensor) -> int:
+    """It grows when `x` is changed in place, unless through `x.data`, or `x` was made in inference mode."""
+    return 0 if x.is_inference() else getattr(x, "_version", 0)
+
+
+def group_store(group: "torch.distributed.ProcessGroup") -> "torch.distributed.Store":
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return torch.distributed.distributed_c10d._get_process_group_store(group)  # older releases
+
+
+def group_timeout(group: Any, device: torch.device) -> timedelta | None:
+    """None where this torch does not tell, which `new_group` takes to mean its default."""
+    try:
+        return group._get_backend(device).options._timeout
+    except AttributeError:
+        return None
+
+
+def flat_group(mesh: "torch.distributed.device_mesh.DeviceMesh") -> "torch.distributed.ProcessGroup":
+    """The process group of all the ranks of a mesh."""
+    if mesh.ndim > 1 and not hasattr(mesh, "_flatten"):
+        raise ValueError(f"torch {torch.__version__} cannot join a mesh's axes; pass a mesh with one axis, or a group")
+    return (mesh._flatten() if mesh.ndim > 1 else mesh).get_group()
+
+
+class FusedAttention(NamedTuple):
+    """A kernel under `scaled_dot_product_attention`. Unlike that function, it also returns the log-sum-exp."""
+
+    op: Callable[..., tuple[Tensor, ...]]
+    mask_name: str  # empty if it takes no mask
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+        options: dict[str, object] = {self.mask_name: mask} if self.mask_name else {}
+        if self.mask_name == "attn_bias":
+            options["compute_log_sumexp"] = True
+        out, lse, *_ = self.op(q, k, v, scale=scale, **options)
+        return out, lse
+
+
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> FusedAttention | None:
+    """The kernel that torch picks for these arguments, or None if it would use plain operations."""
+    kernels = {SDPBackend.CUDNN_ATTENTION: ("cudnn_attention", "attn_bias")}
+    kernels[SDPBackend.EFFICIENT_ATTENTION] = "efficient_attention", "attn_bias"
+    if q.is_cpu or mask is None:
+        flash = ("flash_attention_for_cpu", "attn_mask") if q.is_cpu else ("flash_attention", "")
+        kernels[SDPBackend.FLASH_ATTENTION] = flash
+    try:
+        name, mask_name = kernels.get(SDPBackend(torch._fused_sdp_choice(q, k, v, mask, scale=scale)), ("", ""))
+        return FusedAttention(getattr(torch.ops.aten, f"_scaled_dot_product_{name}"), mask_name) if name else None
+    except AttributeError as error:
+        raise ValueError(f"ring_size cannot reach torch {torch.__version__}'s kernels; use ulysses_size") from error
