@@ -112,7 +112,7 @@ def _attributes(leaf: object) -> dict[str, object] | None:
     return getattr(leaf, "__dict__", slots or None)
 
 
-def _time_names(model: Module, arguments: Arguments) -> list[object]:
+def time_names(model: Module, arguments: Arguments) -> list[object]:
     """The arguments that are named or registered as a time, the likeliest first."""
     roles = registry.lookup(model).arguments
     names = [name for name in arguments if matches("time", name, roles)]
@@ -125,7 +125,7 @@ def _is_plain_time(name: object) -> bool:
 
 def timesteps(call: Call) -> list[Snapshot]:
     """The tensors that a model's call is given as its timestep."""
-    found = _snapshots(call.arguments, _time_names(call.target, call.arguments))
+    found = _snapshots(call.arguments, time_names(call.target, call.arguments))
     return [snapshot for snapshot in found.values() if torch.is_tensor(snapshot.value)]
 
 
@@ -139,7 +139,7 @@ def is_cfg_branch(call: Call, first: Arguments, expected: bool = False) -> bool:
         ours, theirs = _snapshots(call.arguments, names), _snapshots(first, names)
         return ours.keys() == theirs.keys() and all(ours[path].equal(theirs[path]) for path in ours)
 
-    time = _time_names(call.target, first)
+    time = time_names(call.target, first)
     alike = equal(time) if expected else bool(time) and equal([*list(first)[:1], *time])
     return alike and not equal(list(call.arguments | first))
 
@@ -211,7 +211,7 @@ class Conditions:
 
     def _sort_arguments(self, call: Call) -> None:
         """The time is what is registered as one, or else the one argument that is plainly named so."""
-        times = [name for name in _time_names(call.target, call.arguments) if call.arguments[name] is not None]
+        times = [name for name in time_names(call.target, call.arguments) if call.arguments[name] is not None]
         self._time = [name for name in times if name in self._roles] or list(filter(_is_plain_time, times[:1]))
         others = [name for name in list(call.arguments)[1:] if name not in self._time]
         self._compared = [name for name in others if not matches("control", name, self._roles)]
