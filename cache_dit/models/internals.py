@@ -1,7 +1,9 @@
-"""Every use of diffusers' private names, apart from the resolver that `compat` patches. `nox` tests each release."""
+"""Every private name of torch and diffusers that we use, but the resolver that `compat` patches. `nox` tests them."""
 
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -200,3 +202,50 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale:
         return FusedAttention(getattr(torch.ops.aten, f"_scaled_dot_product_{name}"), mask_name) if name else None
     except AttributeError as error:
         raise ValueError(f"ring_size cannot reach torch {torch.__version__}'s kernels; use ulysses_size") from error
+
+
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # what a torch function mode is shown, even if `F`'s is wrapped
+
+
+def hook_tables(module: Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of a module's forward pre-hooks and forward hooks. For None, of those that all modules run."""
+    if module is None:
+        return torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def child_table(module: Module) -> dict[str, Any]:
+    """The live table of a module's children."""
+    return module._modules
+
+
+def tensor_without_storage(cls: type, shape: tuple[int, ...], like: Tensor) -> Any:
+    """An instance of a subclass of `Tensor` that has a shape, a dtype and a device, but no values."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def as_plain_tensors() -> AbstractContextManager[None]:
+    """Inside, the `__torch_function__` of a tensor's subclass is not called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextmanager
+def cpu_as_accelerator() -> Iterator[None]:
+    """Let diffusers' context parallelism run on a machine with no accelerator. On any other, nothing is changed.
+
+    diffusers divides by the number of accelerators, and sends sizes on the one that torch was built for, present or
+    not. Any other caller, in any thread, still gets torch's own answers.
+    """
+
+    def answer(real: Callable[..., object], ours: object, *args: object, **kwargs: object) -> object:
+        return ours if sys._getframe(1).f_globals["__name__"].startswith("diffusers.") else real(*args, **kwargs)
+
+    answers = (
+        {} if torch.accelerator.is_available() else {"device_count": 1, "current_accelerator": torch.device("cpu")}
+    )
+    before = {name: getattr(torch.accelerator, name) for name in answers}
+    vars(torch.accelerator).update({name: functools.partial(answer, before[name], answers[name]) for name in answers})
+    try:
+        yield
+    finally:
+        vars(torch.accelerator).update(before)
