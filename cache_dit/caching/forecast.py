@@ -5,6 +5,7 @@ from collections.abc import Iterable, MutableMapping, Sequence
 import torch
 
 DAMPING = 0.75
+_THINNED = 1024  # about this many numbers tell two tensors apart
 
 
 def weighted_sum(weights: Iterable[float | torch.Tensor], tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -16,6 +17,11 @@ def weighted_sum(weights: Iterable[float | torch.Tensor], tensors: Sequence[torc
     for weight, tensor in terms[1:]:
         total = total.addcmul_(tensor, weight) if torch.is_tensor(weight) else total.add_(tensor, alpha=weight)
     return total
+
+
+def thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A float32 copy of a few evenly spaced elements. The stride is odd, so that it meets every channel."""
+    return tensor.detach().flatten()[:: max(tensor.numel() // _THINNED, 8) | 1].to(torch.float32, copy=True)
 
 
 def line_weights(nodes: Sequence[float], at: float) -> list[float]:

@@ -4,11 +4,31 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from cache_dit.caching.steps.forecaster import Forecaster
-from cache_dit.caching.steps.schedule import Warn, budget, get_schedule, spacing_for
-from cache_dit.caching.steps.solver import Solver
+from torch.nn import Module
 
-Subject = Mapping[str, Any]  # a loop's model, scheduler and sigmas, as a plan records them
+from cache_dit.caching.steps.forecaster import Forecaster
+from cache_dit.caching.steps.schedule import budget, get_schedule, spacing_for
+from cache_dit.caching.steps.solver import Solver
+from cache_dit.logger import Warn
+
+DIGITS = 6  # of the numbers in a plan
+_PURE_NOISE = 0.75  # a loop that starts below this noise level starts from a picture
+
+PlanKey = Mapping[str, Any]  # a loop's model, scheduler and sigmas, as a plan records them
+Subject = PlanKey
+
+
+def plan_key(solver: Solver, model: Module | None = None, scheduler: object = None) -> PlanKey:
+    """The fields of a plan that say what it was made for. A wrapper knows no model, and a sampler has no scheduler."""
+    config = getattr(model, "config", None)
+    return {
+        "model": None if model is None else type(model).__name__,
+        "scheduler": None if scheduler is None else type(scheduler).__name__,
+        "steps": solver.steps,
+        "sizes": {k: v for k, v in config.items() if type(v) is int} if isinstance(config, Mapping) else {},
+        "levels": solver.sigmas.round(DIGITS).tolist(),
+        "widths": solver.response[-1].round(DIGITS).tolist(),
+    }
 
 
 class Source(Protocol):
@@ -20,7 +40,7 @@ class Source(Protocol):
     def budget(self, steps: int, warn_once: Warn) -> int:
         """How many steps are computed in a loop whose solver we cannot see."""
 
-    def forecaster(self, solver: Solver, size: int, subject: Subject, warn_once: Warn) -> Forecaster: ...
+    def forecaster(self, solver: Solver, size: int, key: PlanKey, warn_once: Warn) -> Forecaster: ...
 
 
 @dataclass(frozen=True)
@@ -28,10 +48,12 @@ class Dial:
     """A `Source` that needs no calibration; a `speedup` of None is the default saving."""
 
     speedup: float | None = None
+    min_computed_steps: int | None = None
 
     def budget(self, steps: int, warn_once: Warn) -> int:
-        return budget(steps, self.speedup, warn_once)
+        return budget(steps, self.speedup, warn_once, self.min_computed_steps)
 
-    def forecaster(self, solver: Solver, size: int, subject: Subject, warn_once: Warn) -> Forecaster:
-        count = budget(solver.steps, self.speedup, warn_once)
+    def forecaster(self, solver: Solver, size: int, key: PlanKey, warn_once: Warn) -> Forecaster:
+        img2img = solver.start > 0 or solver.sigmas[0] < _PURE_NOISE
+        count = budget(solver.steps, self.speedup, warn_once, self.min_computed_steps, img2img)
         return Forecaster(solver, get_schedule(solver.sigmas, count, size, spacing_for(solver)))

@@ -1,14 +1,14 @@
 """The default policy: skip whole steps on a schedule made before the loop, and forecast them."""
 
+import copy
+import functools
 from dataclasses import dataclass, field, replace
-from numbers import Real
 
 import torch
 from torch.nn import Module
 
 from cache_dit import ranks, trees
 from cache_dit.caching.forecast import LinearForecaster
-from cache_dit.caching.plans.plan import subject_of
 from cache_dit.caching.runtime.fingerprint import is_sharded_by_caller
 from cache_dit.caching.runtime.model_run import ModelRun
 from cache_dit.caching.runtime.pipeline_run import PipelineRun
@@ -16,12 +16,13 @@ from cache_dit.caching.runtime.run import PATIENCE, Branch, Cache, Run
 from cache_dit.caching.runtime.stats import CacheStats
 from cache_dit.caching.steps import schedulers
 from cache_dit.caching.steps.bare import BareForecaster, BareSchedule
-from cache_dit.caching.steps.dial import Source
-from cache_dit.caching.steps.forecaster import Forecaster, sample_size
+from cache_dit.caching.steps.dial import Source, plan_key
+from cache_dit.caching.steps.driver import Driver, SchedulerDriver
+from cache_dit.caching.steps.forecaster import sample_size
+from cache_dit.caching.steps.guidance import Alignment, guidance_scales
 from cache_dit.caching.storage import LastValue, OutputForecaster, TensorStore
 from cache_dit.hooks import Call
-from cache_dit.models import conventions
-from cache_dit.models.protocols import Pipeline, Scheduler
+from cache_dit.models.protocols import Scheduler
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class _Decision:
     guidance_changed: bool = False  # the step combines other calls than the one before, or combines them otherwise
     branches: list[Branch] = field(default_factory=list)  # those calls, and their scales, once the scheduler steps
     scales: list[object] = field(default_factory=list)
+    model_input: torch.Tensor | None = None  # of the first of them, until then
 
 
 class _Steps(Cache):
@@ -57,18 +59,29 @@ class _Steps(Cache):
 
     def restart(self) -> None:
         self.computed: frozenset[int] | None = None
-        self.forecasters: dict[Scheduler, Forecaster] = {}
+        self.loops: dict[Scheduler, SchedulerDriver] = {}
+        self.alignment = Alignment()
+        self.jumped = False  # whether the guidance has done more than drift since the last computed step
+        self.moved: torch.Tensor | None = None  # if it has changed at all: whether the model's input was moved
         self.previous, self.decision = _Decision(), _Decision()
+
+    def fork(self) -> "_Steps":
+        """A copy at the same point of the loop, which goes on by itself."""
+        shared = self.run, self.source, *self.loops, *self.run.branches.values(), *self.previous.branches
+        return copy.deepcopy(self, {id(item): item for item in (*shared, self.run.calls)})
 
     def call(self, call: Call, branch: Branch) -> tuple[object, float]:
         self._decide(call, branch)
+        if self.decision.model_input is None:
+            self.decision.model_input = _latents(call)
         if self.decision.skip and branch.memory:
             return branch.memory["output"].forecast(self.run.step), 0.0
         output = call()
         history = branch.memory.setdefault("output", OutputForecaster(LinearForecaster))
         history.record(self.run.step, output, _kv_cache_tensors(call))
         if not trees.tensors(output):
-            self.run.fall_back(f"the {branch.model} returns a {type(output).__name__}, in which we find no tensor")
+            reason = f"the {branch.model} returns a {type(output).__name__}, in which we find no tensor"
+            self.run.fall_back("no_tensor", reason)
         return output, 1.0
 
     def call_controlnet(self, call: Call, branch: Branch) -> object:
@@ -92,64 +105,76 @@ class _Steps(Cache):
 
     def _computes(self, call: Call, branch: Branch) -> bool:
         """Whether the model runs in the step that begins with this call."""
-        return self.computed is None or self.run.step in self.computed or not branch.memory
+        run, loop = self.run, self.loops.get(getattr(self.run, "scheduler", None))
+        if loop and (reason := loop.lost(run.step)):
+            run.fall_back("repeated_timestep", reason)
+        return self.computed is None or run.step in self.computed or not branch.memory
 
     def step(self, scheduler: Scheduler, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        run = self.run
+        run, skip = self.run, self.decision.skip
         assert isinstance(run, PipelineRun)
-        if any(stepped is scheduler for stepped in run.stepped):
-            run.fall_back("the pipeline steps its scheduler more than once for each call of the model")
-        if not run.stepped:
-            self._compare_guidance(run)
-        if scheduler not in self.forecasters and not run.step:
-            self._add_forecaster(run, scheduler, self._size(sample))
-        forecaster = self.forecasters.get(scheduler)
-        if forecaster is None or run.exact:
+        if not run.step and run.steps:
+            self.loops.setdefault(scheduler, SchedulerDriver())
+        loop, start = self.loops.get(scheduler), functools.partial(self._start, run, scheduler, sample)
+        if loop is None or not loop.follows(run.step, sample, run.step_arguments, start) or loop.lost(run.step):
             return output
-        if self.decision.skip:  # with no history of this guidance, the branches' own forecasts have to do
-            return forecaster.forecast(run.step, sample) if forecaster.has_history else output
-        output = forecaster.observe(run.step, output, sample)
-        if scheduler is run.scheduler:
-            if run.step in forecaster.errors:
-                self.errors[run.total_steps] = forecaster.errors[run.step]
-            if run.step == max(forecaster.computed) and (advice := forecaster.advice()):
-                run.warn_once(advice)
-        return output
+        if not self.decision.branches:
+            self._compare_guidance(run, sample)
+        if skip and self.moved is not None:  # the pipeline has applied its new guidance to the calls' own forecasts
+            return torch.where(self.moved, loop.answer(run.step, None, sample), output)
+        answer = loop.answer(run.step, None if skip else output, sample)
+        if scheduler is run.scheduler and loop.driver and run.step in loop.driver.forecaster.errors:
+            self.errors[run.total_steps] = loop.driver.forecaster.errors[run.step]
+        return answer
 
-    def _compare_guidance(self, run: PipelineRun) -> None:
-        """The guided output's history holds only while the same calls are combined in the same way."""
+    def _compare_guidance(self, run: PipelineRun, sample: torch.Tensor) -> None:
+        """The guided output's history holds only while the same calls are combined in the same way.
+
+        Where the model's input is moved, that history is all there is, so it also follows a scale that drifts.
+        """
         now, before = self.decision, self.previous
-        now.branches, now.scales = run.calls, _guidance_scales(run.pipe, run.step)
-        if run.step and (now.branches, now.scales) != (before.branches, before.scales):
-            now.guidance_changed = True
-        if not now.guidance_changed:
-            return
-        for forecaster in self.forecasters.values():
-            forecaster.forget()
-        if run.step == 1 and now.branches != before.branches:  # too early to know that positions kept their meaning
-            run.clear_history()
-        if now.skip and not before.guidance_changed and self.computed:
-            self.computed |= {run.step + 1}
+        model_input, now.model_input = sample if now.model_input is None else now.model_input, None
+        now.branches, now.scales = run.calls, guidance_scales(run.pipe, run.step)
+        other_calls = now.guidance_changed or now.branches != before.branches
+        now.guidance_changed = bool(run.step) and (other_calls or now.scales != before.scales)
+        if now.guidance_changed:
+            self.jumped |= other_calls or not before.guidance_changed
+            if run.step == 1 and now.branches != before.branches:  # too early to know that positions kept their meaning
+                run.clear_history()
+            if now.skip and not before.guidance_changed and self.computed:
+                self.computed |= {run.step + 1}
+        if now.guidance_changed or self.moved is not None:
+            self.moved = self.alignment.moved(model_input, sample)
+        if not now.skip:
+            if self.moved is not None and (self.jumped or not self.moved):
+                for driver in self._drivers():
+                    driver.forecaster.forget()
+            self.jumped, self.moved = False, None
+            self.alignment.record(model_input, sample)
 
     def _size(self, latents: torch.Tensor) -> int:
         """The size that the schedule follows. Ranks must agree on it, also where their shards are uneven."""
         size = sample_size(latents)
         return ranks.largest_on_server(size, latents.device) if self.sharded_by_caller else size
 
-    def _add_forecaster(self, run: PipelineRun, scheduler: Scheduler, size: int) -> None:
-        if not run.steps:
-            return
+    def _start(self, run: PipelineRun, scheduler: Scheduler, sample: torch.Tensor) -> Driver:
+        assert run.steps is not None
         model = next(run.models[branch.model] for branch in run.calls if branch.model in run.models)
         solver = schedulers.describe(scheduler, run.start, run.steps, run.step_arguments)
-        subject = subject_of(trees.unwrapped(model), scheduler, solver)
-        self.forecasters[scheduler] = self.source.forecaster(solver, size, subject, run.warn_once)
+        key = plan_key(solver, trees.unwrapped(model), scheduler)
+        forecaster = self.source.forecaster(solver, self._size(sample), key, run.warn_once)
+        driver = Driver(forecaster, run.warn_once, filter(None, [run.boundary_step()]))
         if scheduler is run.scheduler:
-            self.computed = _with_boundary(self.forecasters[scheduler].computed, run.boundary_step())
-        for forecaster in self.forecasters.values():  # they repay up to the next computed step
-            forecaster.computed = self.computed or forecaster.computed
+            self.computed = driver.computed
+        for each in (*self._drivers(), driver):  # they repay up to the next computed step
+            each.computed = self.computed or each.computed
+        return driver
+
+    def _drivers(self) -> list[Driver]:
+        return [loop.driver for loop in self.loops.values() if loop.driver]
 
     def nbytes(self) -> int:
-        return sum(forecaster.nbytes for forecaster in self.forecasters.values())
+        return sum(driver.nbytes for driver in self._drivers())
 
     def report(self, model: str, stats: CacheStats) -> list[CacheStats]:
         errors = {step: self.errors[step] for step in stats.computed_steps if step in self.errors}
@@ -188,14 +213,15 @@ class _BareSteps(_Steps):
         super()._decide(call, branch)
         self.arrivals += len(self.run.calls) > 1 and self.decision.guidance_changed and not known
         if self.arrivals == PATIENCE and self.schedule:  # CFG would magnify the gap between a real and a forecast call
-            self.run.fall_back("a step's later calls keep changing, as when guidance is on at every other step")
+            reason = "a step's later calls keep changing, as when guidance is on at every other step"
+            self.run.fall_back("conditioning_changes", reason)
 
     def _computes(self, call: Call, branch: Branch) -> bool:
         run = self.run
         if self.source.speedup == 1:
             return True
         if run.steps is None:
-            run.fall_back("a bare model needs scheduler= or num_inference_steps=, to plan which steps to skip")
+            run.fall_back("no_step_count", "a bare model needs scheduler= or num_inference_steps=, to plan its steps")
             return True
         if self.schedule is None:
             size = next(map(self._size, trees.tensors(call.arguments).values()), 0)
@@ -209,17 +235,5 @@ def _kv_cache_tensors(call: Call) -> list[torch.Tensor]:
     return [t for path, t in trees.tensors(list(call.arguments.values())[1:]).items() if len(path) > 1]
 
 
-def _guidance_scales(pipe: Pipeline, step: int) -> list[object]:
-    """How a pipeline, or a modular one's guider, says that it combines a step's calls."""
-    guider = getattr(pipe, "guider", None)
-    settings = [*vars(pipe).items(), *getattr(guider, "__dict__", {}).items()]
-    scales = [value for name, value in settings if isinstance(value, Real) and conventions.matches("scale", name)]
-    return [*scales, step < getattr(guider, "zero_init_steps", 0)]
-
-
-def _with_boundary(computed: frozenset[int], boundary_step: int | None) -> frozenset[int]:
-    """The same number of steps, with the nearest one moved to where a second model starts with no history."""
-    if boundary_step is None:
-        return computed
-    nearest = sorted(computed - {0}, key=lambda step: (abs(step - boundary_step), step))[:1]
-    return computed.difference(nearest) | {boundary_step}
+def _latents(call: Call) -> torch.Tensor | None:
+    return next(iter(trees.tensors(call.arguments).values()), None)

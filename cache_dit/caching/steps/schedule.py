@@ -1,14 +1,13 @@
 """Which steps run the model: plain data, made before the loop. `docs/method.md` gives the equations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from cache_dit.caching.steps.solver import LARGEST_SIDE, Array, Solver, log_snr, side
-
-Warn = Callable[[str], None]
+from cache_dit.logger import Warn
 
 FEW_STEPS = 8  # distilled models run this many or fewer
 FULL_SAVING = 20  # the default halves the work from here up
@@ -35,22 +34,28 @@ def spacing_for(solver: Solver) -> Spacing:
     return Spacing(first=0.25) if solver.clips else DEFAULT
 
 
-def budget(steps: int, speedup: float | None, warn_once: Warn) -> int:
-    """How many of `steps` run the model."""
-    if speedup is None:
-        if steps <= FEW_STEPS:
-            warn_once(f"Nothing is skipped at {FEW_STEPS} steps or fewer: distilled models have no slack.")
-            return steps
-        if steps >= FULL_SAVING:
-            return steps // 2
-        return round(np.interp(steps, (FEW_STEPS, FULL_SAVING), (FEW_STEPS, FULL_SAVING / 2)))
-    count = math.floor(steps / speedup + 1e-9)
-    if count < 1:
-        warn_once(f"speedup={speedup:g} cannot be reached in {steps} steps; the first step still runs, for {steps}x.")
+def budget(steps: int, speedup: float | None, warn_once: Warn, least: int | None = None, img2img: bool = False) -> int:
+    """How many of `steps` run the model. Where the user's `least` decides that, there is nothing to warn of."""
+    if speedup is not None:
+        count = math.floor(steps / speedup + 1e-9)
+    elif steps >= FULL_SAVING:
+        count = steps // 2
+    else:
+        count = min(round(np.interp(steps, (FEW_STEPS, FULL_SAVING), (FEW_STEPS, FULL_SAVING / 2))), steps)
+    if least is not None and least >= count:
+        return min(least, steps)
+    if speedup is None and count == steps:
+        why = "a low `strength` leaves too few to forecast from" if img2img else "distilled models have no slack"
+        warn_once("few_steps", f"Nothing is skipped at {FEW_STEPS} steps or fewer: {why}. Pass speedup= to skip some.")
+    elif steps == 1 and not count:
+        warn_once("few_steps", "A loop of one step has none to skip. Pass min_computed_steps=1 to accept that.")
     elif count < min(FEWEST_COMPUTED, steps):
+        slower = speedup_for(steps, FEWEST_COMPUTED) + " or less" * (steps > FEWEST_COMPUTED)
+        outcome = f"computes only {count} of {steps}" if count else f"cannot be reached, and computes 1 of {steps}"
         warn_once(
-            f"speedup={speedup:g} computes only {count} of {steps} steps, too few for a faithful picture."
-            f" Use {speedup_for(steps, FEWEST_COMPUTED)} or less."
+            "too_few_computed",
+            f"speedup={speedup:g} {outcome} steps, too few for a faithful picture."
+            f" Use {slower} for such loops, or pass min_computed_steps={FEWEST_COMPUTED}.",
         )
     return max(count, 1)
 
@@ -76,3 +81,12 @@ def get_schedule(sigmas: Array, count: int, size: int, spacing: Spacing = DEFAUL
         ideal = now + (times[-1] - now) * gap / (gap + left - 1 + spacing.last)
         chosen.append(max(min(int(abs(times - ideal).argmin()), moving - left), chosen[-1] + 1))
     return frozenset(chosen)
+
+
+def with_steps(computed: frozenset[int], steps: Iterable[int]) -> frozenset[int]:
+    """A schedule that has these `steps` too. Each takes the place of the nearest other, but never of step 0."""
+    fixed = {0, *steps}
+    free = set(computed - fixed)
+    for step in sorted(fixed - computed):
+        free.discard(min(((abs(other - step), other) for other in free), default=(0, 0))[1])
+    return frozenset(fixed | free)

@@ -20,6 +20,7 @@ from cache_dit.models.protocols import Scheduler
 _AMPLITUDE = 2.0**20  # of the probe: it drowns the noise that a stochastic sampler adds
 _LINEAR = {"clip_sample": False, "thresholding": False, "variance_type": "fixed_small"}
 _OPTIONS = ("eta", "s_churn", "s_tmin", "s_tmax", "s_noise", "order")  # arguments of `step` that change its rule
+IMAGE = "pred_original_sample"  # an argument of `step`, with which the predicted image takes the output's place
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,15 @@ class _Loop:
     noise: tuple[float, ...]
     options: tuple[tuple[str, float], ...]
     clips: bool
+    start: int
+    given_image: bool
     clone: Callable[[], Any] = field(compare=False)  # a weak reference, as a key outlives the call
 
 
 def describe(scheduler: Scheduler, start: int, steps: int, arguments: trees.Arguments | None = None) -> Solver:
     """For `steps` calls of `scheduler.step`, from `timesteps[start]` on; `arguments` are those of the first."""
-    options = tuple((name, float(value)) for name in _OPTIONS if (value := (arguments or {}).get(name)) is not None)
+    arguments = arguments or {}
+    options = tuple((name, float(value)) for name in _OPTIONS if (value := arguments.get(name)) is not None)
     try:
         with torch.device("cpu"):  # the program may have another default
             clone = _copy_on_cpu(scheduler)
@@ -47,7 +51,8 @@ def describe(scheduler: Scheduler, start: int, steps: int, arguments: trees.Argu
             timesteps = tuple(clone.timesteps[start : start + steps].tolist())
             settings = repr([item for item in sorted(clone.config.items()) if not item[0].startswith("_")])
             clips = bool(scheduler.config.get("clip_sample") or scheduler.config.get("thresholding"))
-            return _describe(_Loop(type(clone), settings, timesteps, signal, noise, options, clips, weakref.ref(clone)))
+            facts = settings, timesteps, signal, noise, options, clips, start, arguments.get(IMAGE) is not None
+            return _describe(_Loop(type(clone), *facts, weakref.ref(clone)))
     except Exception:  # schedulers have no common interface, so an unknown one can fail in any way
         init_logger(__name__).debug("%s is of no known family", type(scheduler).__name__, exc_info=True)
         return unknown(steps)
@@ -120,19 +125,26 @@ def _describe(loop: _Loop) -> Solver:
         raise ValueError("its sigmas are not noise levels")
     on_output, on_sample = _x0_factors(clone, signal[:-1], noise[:-1])
     c_out, c_skip = np.ones(steps), np.zeros(steps)
+    if loop.given_image:
+        on_output, on_sample = np.ones(steps), np.zeros(steps)
     if not _is_flow(clone):
         c_out, c_skip = -on_output / sigmas[:-1], (1 / scale[:-1] - on_sample) / sigmas[:-1]
+
+    def solver(c_out: Array, c_skip: Array, response: Array, **flags: bool) -> Solver:
+        image = on_output, on_sample
+        return Solver(sigmas, c_out, c_skip, response, image=image, start=loop.start, **flags).checked()
+
     if not _is_from_diffusers(type(clone)):  # it might draw from the global generator; take it for Euler's method
-        return Solver(sigmas, c_out, c_skip, np.tri(steps + 1, steps, -1) * np.diff(sigmas)).checked()
+        return solver(c_out, c_skip, np.tri(steps + 1, steps, -1) * np.diff(sigmas))
     if hasattr(clone, "noise_sampler") or "timestep_back" in inspect.signature(clone.step).parameters:
-        return Solver(sigmas, on_output, on_sample, unknown(steps).response, stochastic=True).checked()
+        return solver(on_output, on_sample, unknown(steps).response, stochastic=True)
     response, stochastic = _probe(_copy_on_cpu(clone), loop, c_out, c_skip)
     if _is_flow(clone) and response[1, 0] * (sigmas[1] - sigmas[0]) < 0:  # its velocity points from noise to image
         c_out, on_output, response = -c_out, -on_output, -response
     if stochastic:
         c_out, c_skip = on_output, on_sample
         response, _ = _probe(_copy_on_cpu(clone), loop, c_out, c_skip)
-    return Solver(sigmas, c_out, c_skip, response / scale[:, None], stochastic, loop.clips).checked()
+    return solver(c_out, c_skip, response / scale[:, None], stochastic=stochastic, clips=loop.clips)
 
 
 class _NoGlobalRandom(torch.overrides.TorchFunctionMode):
@@ -153,6 +165,8 @@ def _probe(clone: Any, loop: _Loop, c_out: Array, c_skip: Array) -> tuple[Array,
     for i, timestep in enumerate(torch.tensor(loop.timesteps, dtype=clone.timesteps.dtype, device="cpu")):
         output = latents[-1] * float(-c_skip[i] / c_out[i])
         output[..., i] += _AMPLITUDE / c_out[i]
+        if loop.given_image:
+            options[IMAGE] = output
         with _NoGlobalRandom():
             latents.append(clone.step(output, timestep, latents[-1], **options)[0].double())
     table = torch.cat(latents).flatten(1).numpy()

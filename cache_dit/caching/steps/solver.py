@@ -27,6 +27,11 @@ class Solver:
     response: Array  # [steps + 1, steps]: the latent before step i, per unit of step j's value; zero if unknown
     stochastic: bool = False
     clips: bool = False  # it clamps the predicted image, which `response` leaves out
+    image: tuple[Array, Array] | None = None  # [steps] each: the predicted image's factors on the output and the sample
+    start: int = 0  # how many of the scheduler's timesteps the loop leaves out at the head, as img2img does
+
+    def __deepcopy__(self, memo: object) -> "Solver":
+        return self  # it never changes, and is the key of what has been worked out from it
 
     @property
     def steps(self) -> int:

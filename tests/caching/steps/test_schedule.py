@@ -19,7 +19,7 @@ def shifted(steps, shift):
 @given(st.integers(1, 200), st.floats(1, 300), st.floats(0.1, 20), st.integers(0, 10**8))
 def test_the_budget_is_met_exactly_and_starts_with_the_first_step(steps, speedup, shift, size):
     said = []
-    count = budget(steps, speedup, said.append)
+    count = budget(steps, speedup, lambda code, text: said.append(text))
     assert count == max(1, int(steps / speedup + 1e-9))
     assert bool(said) == (speedup > steps + 1e-6 or count < min(4, steps))
     computed = get_schedule(shifted(steps, shift), count, size)
@@ -37,7 +37,7 @@ def test_levels_may_repeat_rise_or_stand_still(levels, data):
 
 
 def test_the_default_fades_from_half_to_nothing():
-    shares = [budget(steps, None, lambda _: None) / steps for steps in range(1, 61)]
+    shares = [budget(steps, None, lambda *_: None) / steps for steps in range(1, 61)]
     assert set(shares[:8]) == {1}
     assert all(0.5 < share < 1 for share in shares[8:19])
     assert all(0.47 < share <= 0.5 for share in shares[19:])
@@ -48,7 +48,7 @@ def test_the_default_fades_from_half_to_nothing():
 )
 def test_under_four_computed_steps_it_names_a_speedup_that_gives_more(steps, speedup, advice):
     said = []
-    budget(steps, speedup, said.append)
+    budget(steps, speedup, lambda code, text: said.append(text))
     assert advice in said[0].split("Use")[1]
 
 
