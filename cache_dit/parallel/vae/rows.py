@@ -42,7 +42,7 @@ class RowShard(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Function, types: object, args: Any = (), kwargs: Any = None) -> object:
-        from cache_dit.parallel import row_rules  # which imports this module
+        from cache_dit.parallel.vae import row_rules  # which imports this module
 
         name, kwargs = function_name(func), kwargs or {}
         is_property = func.__name__ == "__get__" and name not in _VIEW_PROPERTIES
