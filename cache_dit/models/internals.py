@@ -1,6 +1,7 @@
 """Every private name of torch and diffusers that we use, but the resolver that `compat` patches. `nox` tests them."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -249,3 +250,12 @@ def cpu_as_accelerator() -> Iterator[None]:
         yield
     finally:
         vars(torch.accelerator).update(before)
+
+
+COMPILED_CALL = "_compiled_call_impl"  # what `Module.__call__` tries first; torch leaves it out of copies and pickles
+plain_call = operator.attrgetter("_call_impl")  # of a module: its forward hooks and `forward`, past any compiled graph
+
+
+def view_base(x: Tensor) -> Tensor:
+    """The tensor whose memory `x` is a view of, or else `x`."""
+    return x if x._base is None else x._base
