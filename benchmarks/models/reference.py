@@ -48,26 +48,34 @@ def embeddings(seed: int, batch: int, device: torch.device) -> tuple[torch.Tenso
     return table["tokens"][rows], table["pooled"][rows], table["tokens"][empty], table["pooled"][empty]
 
 
-def generate(
+def arguments(
     pipe: diffusers.DiffusionPipeline, seed: int, steps: int, batch: int = 1, guidance: float = 3.0
-) -> torch.Tensor:
-    """Images (batch, 3, 32, 32), or for Wan videos (batch, 3, 3, 20, 20), in [0, 1]."""
+) -> dict[str, object]:
+    """The keywords of a call, but for its generator. With a `seed` they are a request of `compare` and `tune`."""
     drawn = embeddings(seed, batch, pipe.transformer.device)
     tokens, pooled, no_tokens, no_pooled = (t.to(pipe.transformer.dtype) for t in drawn)
-    call = {"prompt_embeds": tokens, "num_inference_steps": steps, "generator": torch.Generator().manual_seed(seed)}
+    call = {"prompt_embeds": tokens, "num_inference_steps": steps}
+    guided = {"negative_prompt_embeds": no_tokens, "guidance_scale": guidance}
     if isinstance(pipe, getattr(diffusers, "WanPipeline", ())):  # trained on pixels: its "latents" are the video
-        video = pipe(**call, negative_prompt_embeds=no_tokens, guidance_scale=guidance,
-                     height=160, width=160, num_frames=9, output_type="latent").frames  # fmt: skip
-        return (video / 2 + 0.5).clamp(0, 1)
+        return call | guided | {"height": 160, "width": 160, "num_frames": 9, "output_type": "latent"}
     call |= {"height": 32, "width": 32, "output_type": "pt"}
     if isinstance(pipe, diffusers.FluxPipeline):
-        return pipe(**call, pooled_prompt_embeds=pooled).images
+        return call | {"pooled_prompt_embeds": pooled}
     if isinstance(pipe, diffusers.PixArtSigmaPipeline):
         mask = torch.ones_like(tokens[..., 0])
         call |= {"prompt_attention_mask": mask, "negative_prompt_attention_mask": mask, "use_resolution_binning": False}
     else:
         call |= {"pooled_prompt_embeds": pooled, "negative_pooled_prompt_embeds": no_pooled}
-    return pipe(**call, negative_prompt=None, negative_prompt_embeds=no_tokens, guidance_scale=guidance).images
+    return call | guided | {"negative_prompt": None}
+
+
+def generate(
+    pipe: diffusers.DiffusionPipeline, seed: int, steps: int, batch: int = 1, guidance: float = 3.0
+) -> torch.Tensor:
+    """Images (batch, 3, 32, 32), or for Wan videos (batch, 3, 3, 20, 20), in [0, 1]."""
+    call = arguments(pipe, seed, steps, batch, guidance)
+    made = pipe(**call, generator=torch.Generator().manual_seed(seed))[0]
+    return (made / 2 + 0.5).clamp(0, 1) if call["output_type"] == "latent" else made
 
 
 def psnr(a: torch.Tensor, b: torch.Tensor) -> float:
