@@ -1,8 +1,10 @@
 """Find a pipeline's components, and among them its denoisers."""
 
+from collections.abc import Mapping
+
 from torch.nn import Module
 
-from cache_dit.models import conventions
+from cache_dit.models import conventions, internals
 
 
 def denoisers(target: object) -> dict[str, Module]:
@@ -18,9 +20,14 @@ def denoisers(target: object) -> dict[str, Module]:
 
 
 def components(pipe: object) -> dict[str, Module]:
-    """The modules that a pipeline holds, in alphabetical order."""
-    held = {**getattr(pipe, "__dict__", {}), **getattr(pipe, "_modules", {})}
-    return {name: held[name] for name in sorted(held) if isinstance(held[name], Module)}
+    """The modules that a pipeline holds, itself or through its class, in alphabetical order."""
+    held = {name: part for owner in (*type(pipe).__mro__[::-1], pipe) for name, part in _attributes(owner).items()}
+    return dict(sorted((name, part) for name, part in held.items() if isinstance(part, Module)))
+
+
+def _attributes(owner: object) -> Mapping[str, object]:
+    children = internals.child_table(owner) if isinstance(owner, Module) else {}
+    return {**getattr(owner, "__dict__", {}), **children}
 
 
 def is_pipeline(target: object) -> bool:
