@@ -259,3 +259,10 @@ plain_call = operator.attrgetter("_call_impl")  # of a module: its forward hooks
 def view_base(x: Tensor) -> Tensor:
     """The tensor whose memory `x` is a view of, or else `x`."""
     return x if x._base is None else x._base
+
+
+def supports_context_parallel(backend: str) -> bool:
+    """Whether diffusers' own context parallelism can use this attention backend."""
+    registry = sys.modules["diffusers.models.attention_dispatch"]._AttentionBackendRegistry
+    able = registry._supports_context_parallel  # a set of names, or in 0.36 a dict of them
+    return bool(able.get(backend)) if isinstance(able, dict) else backend in able
