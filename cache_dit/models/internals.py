@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from cache_dit import trees
 from cache_dit.models.protocols import Pipeline, Scheduler
@@ -266,3 +267,11 @@ def supports_context_parallel(backend: str) -> bool:
     registry = sys.modules["diffusers.models.attention_dispatch"]._AttentionBackendRegistry
     able = registry._supports_context_parallel  # a set of names, or in 0.36 a dict of them
     return bool(able.get(backend)) if isinstance(able, dict) else backend in able
+
+
+OpOverload = torch._ops.OpOverload  # what a `TorchDispatchMode` is shown
+
+
+def is_mutable(op: OpOverload) -> bool:
+    """Whether an operator writes into an argument."""
+    return op._schema.is_mutable
