@@ -4,15 +4,14 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from cache_dit import checks, hooks, trees
+from cache_dit import checks, hooks, ranks, trees
 from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.plans.sources import source_of
-from cache_dit.caching.runtime import overrides, stats
+from cache_dit.caching.runtime import overrides
 from cache_dit.caching.runtime.stats import CacheStats
 from cache_dit.caching.steps import schedulers
 from cache_dit.caching.steps.dial import Source, plan_key
@@ -232,8 +231,10 @@ class _Request:
     def _start(self, sample: torch.Tensor, arguments: trees.Arguments) -> Driver:
         timesteps, warn_once = self.timesteps[self.start :], self.notes.warn_once
         solver = schedulers.describe(self.scheduler, self.start, len(timesteps), arguments)
-        key = plan_key(solver, scheduler=self.scheduler)
-        forecaster = self.source.forecaster(solver, sample_size(sample), key, warn_once)
+        size = sample_size(sample)
+        if any(ranks.server_groups()):  # ranks must skip the same steps, also where their shards are uneven
+            size = ranks.largest_on_server(size, sample.device)
+        forecaster = self.source.forecaster(solver, size, plan_key(solver, scheduler=self.scheduler), warn_once)
         self.errors = forecaster.errors
         return Driver(forecaster, warn_once, [sum(time >= change for time in timesteps) for change in self.changes])
 
@@ -244,10 +245,15 @@ class _Request:
     def report(self) -> list[CacheStats]:
         if not self.computed:
             return []
-        name = type(self.scheduler).__name__
+        name, steps = type(self.scheduler).__name__, len(self.computed)
         return [
-            replace(
-                stats.counted(name, list(enumerate(map(float, self.computed)))),
+            CacheStats(
+                name=name,
+                steps=steps,
+                computed_steps=[step for step in range(steps) if self.computed[step]],
+                cached_steps=[step for step in range(steps) if not self.computed[step]],
+                calls=steps,
+                work=sum(self.computed),
                 cache_options={"name": name, "speedup": self.source.speedup},
                 forecast_errors=dict(self.errors),
                 bytes_held=self.held,

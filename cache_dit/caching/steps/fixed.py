@@ -40,7 +40,7 @@ class FixedElements:
         image = weighted_sum([1, on_sample], [term, sample.detach().reshape(len(term), -1)])
         rounding = ROUNDING * torch.maximum(term.abs_(), image.abs()).amax(1, keepdim=True)
         if self._image is not None:
-            still = self._image.sub_(image).abs_() <= self._rounding + rounding
+            still = (self._image - image).abs_() <= self._rounding + rounding
             self._still = still if self._still is None else still & self._still
             self._weigh(self._still)
         self._image, self._rounding = image, rounding
