@@ -15,6 +15,7 @@ from cache_dit.caching.plans.calibrate import calibrate
 from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.runtime.stats import CacheStats
 from cache_dit.caching.samplers.sampler import wrap_sampler
+from cache_dit.caching.scheduler import wrap_scheduler
 from cache_dit.legacy import import_paths
 from cache_dit.legacy.adapter import BlockAdapter, ForwardPattern, PatchFunctor
 from cache_dit.legacy.families import BlockAdapterRegister, get_adapter, supported_pipelines
@@ -45,7 +46,7 @@ Pattern_0, Pattern_1, Pattern_2, Pattern_3, Pattern_4, Pattern_5 = ForwardPatter
 __all__ = [  # noqa: RUF022
     "enable_cache", "disable_cache", "override", "reset", "summary", "CacheStats", "calibrate", "Plan",
     "LayerCacheConfig", "enable_parallelism", "disable_parallelism", "ParallelismBackend", "ParallelismConfig",
-    "wrap_sampler", "register", "find_submodules",
+    "wrap_sampler", "wrap_scheduler", "register", "find_submodules",
     # The block cache, and the rest of cache-dit 1.5.3's names.
     "BasicCacheConfig", "DBCacheConfig", "DBPruneConfig", "CacheType", "NONE", "DBCache", "DBPrune", "cache_type",
     "CalibratorConfig", "DMDCalibratorConfig", "FoCaCalibratorConfig", "TaylorSeerCalibratorConfig", "ParamsModifier",

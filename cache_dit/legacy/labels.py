@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from cache_dit import parallel
+from cache_dit.caching import scheduler
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType
 from cache_dit.caching.blocks.dbcache import BlockCache
 from cache_dit.caching.runtime import session
@@ -15,8 +16,9 @@ from cache_dit.models import pipelines
 
 def latest_stats(target: object) -> list[CacheStats]:
     """The latest run's entries, or one empty entry. An adapter gets none for single stacks."""
-    if (sampled := sampler.latest_stats(target)) is not None:
-        return sampled or [CacheStats()]
+    for wrapper in (sampler, scheduler):
+        if (own := wrapper.latest_stats(target)) is not None:
+            return own or [CacheStats()]
     entries = []
     for owner in [] if target is None else targets(target):
         model = next(iter(pipelines.denoisers(owner).values()))
