@@ -8,8 +8,7 @@ from torch.nn import Module
 from cache_dit import trees
 from cache_dit.models import conventions, pipelines
 from cache_dit.models.protocols import Target
-from cache_dit.parallel import fsdp as weights
-from cache_dit.parallel import inspection
+from cache_dit.parallel import fsdp, inspection
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.config import ParallelismConfig
 from cache_dit.parallel.vae import model as vae
@@ -30,14 +29,14 @@ class Components:
 
     def check(self) -> None:
         for part in self.modules():
-            (vae if part in self.vaes else weights).check(part)
+            (vae if part in self.vaes else fsdp).check(part)
 
     def apply(self, target: Target, group: RankGroup) -> None:
         for part in self.modules():
             if part in self.vaes:
                 vae.share(part, group)
             else:
-                weights.shard(part, group, checks_ranks=part in self.encoders)
+                fsdp.shard(part, group, checks_ranks=part in self.encoders)
         if self.denoisers and group.device.type != "cpu" and pipelines.is_pipeline(target):
             for part in pipelines.components(target).values():
                 part.to(group.device)
@@ -97,4 +96,4 @@ def restore(target: Target) -> None:
     for part in (*changed, *held):
         if isinstance(part, Module):
             vae.unshare(part)
-            weights.unshard(trees.unwrapped(part))
+            fsdp.unshard(trees.unwrapped(part))

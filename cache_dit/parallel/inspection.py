@@ -8,14 +8,26 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import Module
+from torch.nn.attention import SDPBackend
 
 from cache_dit import hooks, trees
 from cache_dit.caching.runtime import overrides
 from cache_dit.models import blocks, conventions, internals, pipelines
 from cache_dit.models.protocols import Target
 from cache_dit.parallel.comm.errors import Unshardable
-from cache_dit.parallel.context.attention.kernels import TORCH_BACKENDS
 from cache_dit.parallel.user_code import Structure, is_library_code
+
+SDPA = "sdpa"  # in place of a backend's name, where a processor calls scaled_dot_product_attention itself
+# The backends that only call scaled_dot_product_attention, and the kernel that each pins.
+TORCH_BACKENDS = {
+    SDPA: None,
+    "native": None,
+    "_native_cudnn": SDPBackend.CUDNN_ATTENTION,
+    "_sdpa_cudnn": SDPBackend.CUDNN_ATTENTION,
+    "_native_flash": SDPBackend.FLASH_ATTENTION,
+    "_native_efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "_native_math": SDPBackend.MATH,
+}
 
 
 def check_model(model: Module) -> None:
@@ -83,11 +95,20 @@ def describe_call(target: Target, arguments: trees.Arguments) -> str:
 
 
 def readable_weights(models: Iterable[Module]) -> Iterator[torch.Tensor]:
-    """The weights that are plain tensors in memory: not quantised, sharded or on disk."""
+    """The parameters and saved buffers that are in memory, and not on disk."""
     for model in models:
         if not offloads_to_disk(model):
-            plain = (w for w in model.parameters() if type(w) is nn.Parameter and type(w.data) is torch.Tensor)
-            yield from (w for w in plain if not w.is_meta)
+            yield from (x for part in trees.submodules(model) for x in internals.own_state(part) if not x.is_meta)
+
+
+def is_quantised(module: Module) -> bool:
+    """Whether any weight in it is packed, by whatever library: in a class of its own, or as a matrix of bytes."""
+    weights = (x for part in trees.submodules(module) for x in internals.own_state(part) if x.dtype != torch.bool)
+    return any(
+        (x.ndim > 1 and x.element_size() == 1)
+        or not (type(x) in (nn.Parameter, torch.Tensor) or hasattr(x, "placements"))
+        for x in weights
+    )
 
 
 def offload_groups(model: Module) -> list[Any]:

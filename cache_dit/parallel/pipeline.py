@@ -9,9 +9,8 @@ from torch.nn import Module
 
 from cache_dit import hooks, trees
 from cache_dit.hooks import Call, HookOrder
-from cache_dit.models import conventions
-from cache_dit.parallel import fsdp as weights
-from cache_dit.parallel import inspection
+from cache_dit.models import conventions, pipelines
+from cache_dit.parallel import fsdp, inspection
 from cache_dit.parallel.cfg.model import GuidedModel
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.layout import RankLayout
@@ -31,15 +30,19 @@ class ParallelPipeline:
             shared = {name: value for name, value in arguments.items() if not conventions.matches("per_rank", name)}
             what = f"{inspection.describe_call(pipe, shared)} with {inspection.outline(models)}"
             latents_only = arguments.get("output_type") == "latent"
-            readable = inspection.readable_weights(models)
-            some_do_not_decode = sync.assert_in_sync(self.group, what, weights=readable, flags=latents_only)
+            encoders = [
+                x for name, x in pipelines.components(pipe).items() if conventions.matches("text_encoder", name)
+            ]
+            weights, inputs = inspection.readable_weights(models + encoders), [x for _, x in trees.leaves(shared)]
+            some_do_not_decode = sync.assert_in_sync(self.group, what, (), weights, latents_only, exact=inputs)
             self.group.broadcast_rng_state()
             for model in models:
                 if model not in self.known:  # it was assigned after enabling
-                    hooks.attach(model, HookOrder.PARALLEL, self.layout.handler(model))
+                    handler = self.layout.handler(model)
                     if self.layout.config.shard_weights:
-                        weights.check(model)
-                        weights.shard(model, self.group, checks_ranks=False)
+                        fsdp.check(model)
+                        fsdp.shard(model, self.group, checks_ranks=False)
+                    hooks.attach(model, HookOrder.PARALLEL, handler)
                     self.known.add(model)
             # Enabling another pipeline that shares the models replaces their handlers, so ask those.
             handlers = (hooks.attached(model, HookOrder.PARALLEL) for model in models)

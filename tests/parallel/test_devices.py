@@ -69,6 +69,7 @@ def test_the_exchange_stays_on_the_ranks_gpu(cuda, monkeypatch, ulysses_size):
     monkeypatch.setattr(dist, "batch_isend_irecv", lambda operations: sent.extend(op.tensor for op in operations) or [])
     monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *args, **kwargs: int(SDPBackend.CUDNN_ATTENTION))
     monkeypatch.setattr(attention, "_sorting", attention._sorting.__wrapped__)
+    monkeypatch.setattr("cache_dit.parallel.context.attention.kernels._lse_form", lambda *_: ("bhq", 1))
     group, layout = groups.RankGroup(dist.group.WORLD, ulysses_size), (7, 13)
     with FakeTensorMode():
         q = torch.empty(2, group.shard.length(layout), 6, 16, dtype=torch.bfloat16, device="cuda:0")

@@ -2,37 +2,27 @@
 
 import copy
 import functools
+import gc
+import io
+import pickle
 
 import diffusers
 import peft
 import pytest
 import torch
-import torch.distributed.fsdp  # once, and not again in each rank
 from packaging.version import Version
+from safetensors.torch import save
+from torch.distributed.tensor import DTensor
 
 import cache_dit
 from benchmarks.counters import counted
 from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
 from cache_dit import DBCacheConfig, ParallelismConfig, disable_parallelism, enable_parallelism
-from cache_dit.parallel import fsdp as weights
+from cache_dit.parallel import fsdp
 from tests.parallel import cases
 from tests.support.cases import build
 from tests.workflows.scenes import SCENES
-
-
-@pytest.fixture(autouse=True)
-def cpu_streams(monkeypatch):
-    """FSDP2 calls these. Newer releases of torch have them, as no-ops; 2.6 does not."""
-    for name in {"record_event", "wait_event"} - vars(torch.cpu.Stream).keys():
-        monkeypatch.setattr(torch.cpu.Stream, name, lambda *_: None, raising=False)
-
-
-def test_a_torch_whose_fsdp_needs_a_gpu_is_refused_without_one(monkeypatch):
-    monkeypatch.delattr(torch.cpu.Stream, "record_event")
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
-    with pytest.raises(ValueError, match="FSDP2 needs a GPU in torch"):
-        weights.check(cases.CASES["flux"]()[0])
 
 
 def held(model):
@@ -52,8 +42,20 @@ def structure(pipe):
         part for model in pipe.components.values() if isinstance(model, torch.nn.Module) for part in model.modules()
     )
     return [
-        (type(part), set(vars(part)), [(type(w), w.requires_grad) for w in part.parameters(False)]) for part in parts
+        (
+            type(part),
+            {name: list(value) if isinstance(value, dict) else None for name, value in vars(part).items()},
+            [(type(w), w.requires_grad, w.stride()) for w in part.parameters(False)],
+        )
+        for part in parts
     ]
+
+
+def gathers(monkeypatch):
+    """A list that gains each module when the gathering of its weights starts."""
+    started, start = [], fsdp.Gatherer._start
+    monkeypatch.setattr(fsdp.Gatherer, "_start", lambda self, n: started.append(self._modules[n]) or start(self, n))
+    return started
 
 
 @pytest.mark.slow
@@ -73,6 +75,71 @@ def test_the_transformer_and_text_encoders_are_sharded_and_restored():
         disable_parallelism(pipe)
         assert structure(pipe) == before and pipe.text_encoder_2.shared.weight is models[2].encoder.embed_tokens.weight
         assert rank or torch.equal(generate(), expected)
+        for model in models:
+            model.load_state_dict(pickle.loads(pickle.dumps(model)).state_dict())
+        gc.collect()
+        assert not any(type(x) is DTensor for x in gc.get_objects())
+
+    on_ranks(2, work)
+
+
+def test_a_part_of_the_weights_is_never_saved(tmp_path):
+    model, _ = cases.CASES["flux"]()
+    whole = copy.deepcopy(model.state_dict())
+
+    def work(rank):
+        enable_parallelism(model, shard_weights=True)
+        assert {name: x.shape for name, x in model.state_dict().items()} == {name: x.shape for name, x in whole.items()}
+        ways = [
+            lambda: model.save_pretrained(tmp_path),
+            lambda: model.save_pretrained(tmp_path, safe_serialization=False),
+            lambda: torch.save(model.transformer_blocks[1].state_dict(), io.BytesIO()),
+            lambda: save({name: x.detach().cpu() for name, x in model.state_dict().items()}),
+            lambda: torch.save(model, io.BytesIO()),
+            lambda: copy.deepcopy(model),
+        ]
+        for way in ways * (1 - rank):  # as a rule, only the first rank saves
+            with pytest.raises(ValueError, match="to save or copy them, call disable_parallelism"):
+                way()
+        disable_parallelism(model)
+        model.save_pretrained(tmp_path / str(rank))
+        assert error(type(model).from_pretrained(tmp_path / str(rank)).state_dict(), whole) == 0
+
+    on_ranks(2, work)
+    assert [path.name for path in tmp_path.iterdir() if path.is_file()] == ["config.json"]
+
+
+@pytest.mark.slow
+def test_weights_keep_their_layout_and_bits_on_ranks_that_do_not_divide_them():
+    pixart, wan, cast = (cases.CASES[name]() for name in ("pixart", "wan", "flux"))
+    pixart[0].to(memory_format=torch.channels_last)
+    wan[0].to(memory_format=torch.channels_last_3d)
+    wan[0].proj_out.weight.data = wan[0].proj_out.weight.data.T.contiguous().T
+    cast[0].enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+
+    def work(rank):
+        for model, inputs in (pixart, wan, cast):
+            expected, before, size = model(**inputs), copy.deepcopy(model.state_dict()), held(model)
+            enable_parallelism(model, shard_weights=True)
+            assert error(model(**inputs), expected) < 1e-5 and held(model) < 0.5 * size
+            disable_parallelism(model)
+            assert error(model.state_dict(), before) == 0
+            assert [x.stride() for x in model.state_dict().values()] == [x.stride() for x in before.values()]
+
+    on_ranks(3, work)
+
+
+def test_the_next_block_is_fetched_while_one_runs_but_not_for_the_next_call(monkeypatch):
+    model, inputs = cases.CASES["flux"]()
+    blocks, started, latest = [*model.transformer_blocks, *model.single_transformer_blocks], gathers(monkeypatch), []
+
+    def work(rank):
+        enable_parallelism(model, shard_weights=True)(**inputs)
+        monkeypatch.setattr(fsdp, "_put", lambda slots, put=fsdp._put: (latest.append(started[-1]), put(slots)))
+        started.clear()
+        model(**inputs)
+        assert [x for x in started if x in blocks] == blocks
+        assert [x for x in latest if x in blocks][::2] == [*blocks[1:], blocks[-1]]  # as each block begins
 
     on_ranks(2, work)
 
@@ -85,10 +152,9 @@ def test_what_a_cache_skips_gathers_nothing(sizes, monkeypatch):
     blocks = DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=1, residual_diff_threshold=0.6)
     policies = [{"speedup": 1}, {"speedup": 1.7}, {"cache_config": blocks}]
     expected = [cache_dit.enable_cache(run.pipe, **policy) and run() for policy in policies]
-    ran, gathered, gather = [], [], weights._Unit.gather
+    ran, gathered = [], gathers(monkeypatch)
     last = run.pipe.transformer.blocks[-1]
     last.ffn.register_forward_pre_hook(lambda *_: ran.append(1))
-    monkeypatch.setattr(weights._Unit, "gather", lambda unit: (gathered.append(unit._first()), gather(unit)))
 
     def work(rank):
         enable_parallelism(run.pipe, **sizes, shard_weights=True) and run()
@@ -158,6 +224,8 @@ def test_loras_from_before_and_after_sharding():
         model.disable_adapters()
         results.append(model(**inputs))
         model.enable_adapters()
+        model.fuse_lora(adapter_names=["early"])
+        model.unfuse_lora()
         model.fuse_lora(adapter_names=["early"], safe_fusing=True)
         model.unload_lora()
         return [*results, model(**inputs)]
@@ -180,6 +248,24 @@ def test_loras_from_before_and_after_sharding():
 
 
 @pytest.mark.slow
+def test_a_pipeline_loads_a_lora_while_it_is_sharded():
+    pipe, generate = demo()
+    width = pipe.transformer.transformer_blocks[1].attn.to_q.in_features
+    a, b = torch.randn(2, 2, width, generator=torch.manual_seed(0)) / 4
+    lora = {f"transformer.transformer_blocks.1.attn.to_q.lora_{name}.weight": x for name, x in (("A", a), ("B", b.T))}
+    plain = generate()
+    pipe.load_lora_weights(dict(lora))
+    expected = generate()
+    pipe.unload_lora_weights()
+
+    def work(rank):
+        enable_parallelism(pipe, shard_weights=True).load_lora_weights(lora)
+        assert error(generate(), expected) < 1e-4 < error(plain, expected)
+
+    on_ranks(2, work)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [False, True])
 def test_compiled_blocks_and_mixed_dtypes(whole):
     model, inputs = cases.CASES["wan"]()
@@ -194,9 +280,6 @@ def test_compiled_blocks_and_mixed_dtypes(whole):
         graphs, most = [], 2
         options = {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph}
         if torch.__version__ < "2.8":
-            with pytest.raises(ValueError, match="several dtypes"):
-                enable_parallelism(model, shard_weights=True)
-            model.bfloat16()
             plain = copy.deepcopy(model)
             plain.compile_repeated_blocks(**options)
             plain(**inputs)
@@ -224,21 +307,42 @@ def test_a_call_holds_one_block_at_a_time_and_what_would_not_work_is_refused():
         with pytest.raises(ValueError, match="cannot shard FluxTransformer2DModel: it is offloaded"):
             enable_parallelism(offloaded, shard_weights=True)
         assert cache_dit.parallel.config_of(offloaded) is None
-        cast = copy.deepcopy(model)
-        cast.enable_layerwise_casting(torch.bfloat16, torch.float32)
-        with pytest.raises(ValueError, match="layerwise casting would keep a whole copy"):
-            enable_parallelism(cast, shard_weights=True)
         block = held(model.transformer_blocks[0])
         enable_parallelism(model, shard_weights=True)(**inputs)
         assert 0.5 * size < max(largest) < 0.52 * size + block / 2
         model.proj_out.weight.data = model.proj_out.weight.data * 2
         for use in (lambda: model(**inputs), lambda: model.to("cpu"), model.double):
-            with pytest.raises(ValueError, match="the weight of a Linear was replaced while it was sharded"):
+            with pytest.raises(ValueError, match=r"proj_out\.weight was replaced while it was sharded"):
                 use()
         disable_parallelism(model)
-        enable_parallelism(model, shard_weights=True).proj_out.bias = torch.nn.Parameter(torch.ones(1))
-        with pytest.raises(ValueError, match="the bias of a Linear was replaced"):
-            model(**inputs)
+        expected = model(**inputs)[0] - model.proj_out.bias + 1
+        enable_parallelism(model, shard_weights=True).proj_out.bias = torch.nn.Parameter(torch.ones(expected.shape[-1]))
+        assert error(model(**inputs)[0], expected) < 1e-5
+
+    on_ranks(2, work)
+
+
+class Packed(torch.nn.Parameter):
+    """As bitsandbytes and GGUF have it."""
+
+
+@pytest.mark.slow
+def test_a_refusal_changes_nothing_on_any_rank():
+    pipe, generate = demo()
+    layer, expected = pipe.transformer.proj_out, generate()
+    layer.weight = Packed(layer.weight.data)
+
+    def work(rank):
+        before = structure(pipe)
+        with pytest.raises(ValueError, match="weights of type Packed"):  # the text encoders would come first
+            enable_parallelism(pipe, vae=True, shard_weights=True)
+        assert structure(pipe) == before and torch.equal(generate(), expected)
+
+        refused, pipe.transformer = pipe.transformer, demo()[0].transformer
+        enable_parallelism(pipe, shard_weights=True).transformer = refused
+        with pytest.raises(ValueError, match="weights of type Packed"):
+            generate()
+        assert cache_dit.parallel.config_of(refused) is None
 
     on_ranks(2, work)
 

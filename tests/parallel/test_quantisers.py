@@ -9,6 +9,8 @@ from torch import nn
 import cache_dit
 from benchmarks.launch import on_ranks
 from benchmarks.models import reference
+from cache_dit.parallel import inspection
+from cache_dit.parallel.comm.checksums import parts
 
 pytestmark = pytest.mark.slow
 
@@ -54,7 +56,24 @@ def gguf_q8(model):
     replace_linears(model, make)
 
 
+def bfl(kind):
+    def quantise(model):
+        def make(layer):
+            new = utils.QUANTIZED_LINEARS[kind](layer.in_features, layer.out_features, compute_dtype=torch.float32)
+            packed = getattr(utils, f"quantize_{kind}")(layer.weight.detach())
+            state = dict(zip(("weight", "weight_scale", "weight_scale_2"), packed, strict=False))
+            new.load_state_dict(state | {"bias": layer.bias, "input_scale": torch.tensor(1.0)}, strict=False)
+            return new.eval()
+
+        utils = pytest.importorskip("diffusers.quantizers.bfl.utils")
+        replace_linears(nn.ModuleList([model.transformer_blocks, model.single_transformer_blocks]), make)
+
+    return quantise
+
+
 QUANTISERS = {
+    "bfl fp8": bfl("fp8r"),
+    "bfl nvfp4": bfl("nvfp4"),
     "torchao fp8": torchao("Float8DynamicActivationFloat8WeightConfig"),
     "torchao fp8 weights": torchao("Float8WeightOnlyConfig"),
     "torchao int8": torchao("Int8DynamicActivationInt8WeightConfig"),
@@ -91,4 +110,36 @@ def test_sharded_and_cached(quantise):
             cached = reference.generate(cache_dit.enable_cache(pipe, **settings), 0, 6)
             assert not torch.equal(cached, expected) and reference.psnr(cached, expected) > 18, name
 
-    on_ranks(2, work)
+    on_ranks(2, work, timeout=60)
+
+
+def held(model):
+    return sum((x.to_local() if hasattr(x, "placements") else x).nbytes for w in model.parameters() for x in parts(w))
+
+
+@pytest.mark.parametrize("name", QUANTISERS)
+def test_quantised_weights_are_compared_and_then_sharded_or_refused(name):
+    pipe = reference.load("flux")
+    model = pipe.transformer
+    assert not inspection.is_quantised(model)
+    QUANTISERS[name](model)
+    assert inspection.is_quantised(model)
+    expected, size = reference.generate(pipe, 0, 1), held(model)
+    packed = parts(model.single_transformer_blocks[0].attn.to_q.weight)[0]
+
+    def work(rank):
+        packed.view(torch.uint8)[3, -1] ^= rank
+        with pytest.raises(ValueError, match="different values in their weights"):
+            cache_dit.enable_parallelism(pipe, cfg_size=2)
+        packed.view(torch.uint8)[3, -1] ^= rank
+        if name.startswith(("bitsandbytes", "gguf")):
+            with pytest.raises(ValueError, match=r"weights of type (Int8Params|Params4bit|GGUFParameter)"):
+                cache_dit.enable_parallelism(pipe, cfg_size=2, shard_weights=True)
+        else:  # with no second branch to take, each half computes the very same as one process
+            cache_dit.enable_parallelism(pipe, cfg_size=2, shard_weights=True).to("cpu")
+            with torch.inference_mode():
+                assert torch.equal(reference.generate(pipe, 0, 1), expected) and held(model) < 0.51 * size
+            cache_dit.disable_parallelism(pipe)
+        assert torch.equal(reference.generate(pipe, 0, 1), expected) and held(model) == size
+
+    on_ranks(2, work, timeout=60)

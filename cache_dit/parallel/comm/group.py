@@ -16,6 +16,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
+from cache_dit.models import internals
 from cache_dit.parallel.comm.shards import Shard
 
 
@@ -31,8 +32,7 @@ def find_group(mesh: DeviceMesh | None, group: ProcessGroup | None) -> ProcessGr
             raise ValueError(
                 f"mesh has {mesh.ndim} axes and none named 'ring' or 'ulysses'; pass one, as in mesh['cp']"
             )
-        mesh = mesh[axes] if axes else mesh
-        return (mesh._flatten() if mesh.ndim > 1 else mesh).get_group()
+        return internals.flat_group(mesh[axes] if axes else mesh)
     if group is not None:
         if not isinstance(group, ProcessGroup):
             raise TypeError(f"group must be a ProcessGroup that this rank belongs to; got {group!r}")
@@ -99,7 +99,20 @@ class RankGroup:
         self.row, self.column = divmod(self.rank, ulysses_size)
         kind = _device_type(process_group)
         self.device = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
-        self.gathers = 0  # of a ShardedTensor
+        self.gathers = self.writes = 0  # of, and into, any ShardedTensor
+        self.checksums: dict[int, tuple[int, int]] = {}  # of the weights compared so far; see `weights_checksum`
+
+    def subgroup(self, ranks: slice = slice(None), backend: str | None = None) -> ProcessGroup:
+        """A new process group with this one's timeout, and by default its backend. Every rank calls it."""
+        members, backend = (
+            dist.get_process_group_ranks(self.process_group),
+            backend or dist.get_backend(self.process_group),
+        )
+        timeout, is_replica = (
+            internals.group_timeout(self.process_group, self.device),
+            self.size < dist.get_world_size(),
+        )
+        return dist.new_group(members[ranks], timeout, backend, use_local_synchronization=is_replica)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -122,10 +135,15 @@ class RankGroup:
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, stacked. The shapes must be equal."""
-        out = x.new_empty((self.size, *x.shape), device=self.device)
+        return self.start_all_gather(x)()
+
+    def start_all_gather(self, x: Tensor) -> Callable[[], Tensor]:
+        """The result waits for what `all_gather` returns."""
+        out, device = x.new_empty((self.size, *x.shape), device=self.device), x.device
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its older name
         self.state.collectives += 1
-        dist.all_gather(list(out), x.to(self.device).contiguous(), self.process_group)
-        return out.to(x.device)
+        transfer = gather(out.view(-1), x.to(self.device).contiguous().view(-1), self.process_group, async_op=True)
+        return lambda: (transfer.wait(), out.to(device))[1]
 
     def ring_send_recv(self, chunk: Tensor, shape: tuple[int, ...]) -> Callable[[], Tensor]:
         """Start sending `chunk` to the next rank of the ring. The result waits for the previous rank's, of `shape`."""
@@ -149,9 +167,13 @@ class RankGroup:
     def any(self, mine: bool) -> bool:
         return bool(self.all_gather(torch.tensor([int(mine)])).any())
 
+    def broadcast(self, x: Tensor) -> Tensor:
+        """The first rank's `x`, in a new tensor. The shapes must be equal."""
+        out = x.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        dist.broadcast(out, dist.get_global_rank(self.process_group, 0), self.process_group)
+        return out.to(x.device)
+
     def broadcast_rng_state(self) -> None:
         """Continue from the first rank's global random state, so that an unseeded call draws the same noise."""
         for owner in (torch, torch.cuda) if torch.cuda.is_available() else (torch,):
-            state = owner.get_rng_state().to(self.device)
-            dist.broadcast(state, dist.get_global_rank(self.process_group, 0), self.process_group)
-            owner.set_rng_state(state.cpu())
+            owner.set_rng_state(self.broadcast(owner.get_rng_state()))

@@ -4,10 +4,11 @@ Every check is one all-gather of the same size. So ranks that have drifted apart
 can answer whichever check the others reach next.
 """
 
+import functools
+import operator
 import time
 import traceback
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,42 +16,57 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cache_dit.models import internals
+from cache_dit.parallel.comm.checksums import SKETCH_SIZE, checksum, sketch, weights_checksum
 from cache_dit.parallel.comm.errors import RanksLost, Unshardable
 from cache_dit.parallel.comm.group import RankGroup
-from cache_dit.parallel.comm.shards import unexpanded
+from cache_dit.parallel.comm.tolerance import tolerance
 
-_CHECKSUMS = 8  # tensors compared separately; any more are added onto these
+_SLOTS = 8  # tensors compared separately; any more are added onto the last
 _ERROR_BYTES = 1024
 _GRACE = 5.0  # seconds for the other ranks to hit the same error between collectives
 _ENDS_THE_PROCESS = (KeyboardInterrupt, SystemExit)  # these must not wait for the other ranks
 
 
 def assert_in_sync(
-    group: RankGroup, what: str, tensors: Iterable[Tensor] = (), weights: Iterable[Tensor] = (), flags: int = 0
+    group: RankGroup,
+    what: str,
+    tensors: Iterable[Tensor] = (),
+    weights: Iterable[Tensor] = (),
+    flags: int = 0,
+    exact: Iterable[object] = (),
 ) -> int:
     """Raise on every rank if one has failed, or unless all are doing `what` with the same values. Syncs the host.
 
-    `tensors` may differ by rounding. Samples of `weights` must be equal. Returns the bitwise or of the ranks' `flags`.
+    `tensors`, which kernels computed, may differ by rounding. `weights`, and the caller's `exact` inputs, must have the
+    same bits. Returns the bitwise or of the ranks' `flags`.
     """
-    checksums = torch.zeros(_CHECKSUMS, 5, device=group.device)
-    for index, tensor in enumerate(tensors):
-        checksums[index % _CHECKSUMS].add_(_checksum(tensor).to(group.device))
-    everyone = _exchange(group, None, [flags, zlib.crc32(what.encode()), *_digest(weights)], checksums)
-    all_flags, settings, placements, digests = everyone[:, 1:5].long().T.tolist()
-    sums, slack = everyone[:, 5:].unflatten(1, (_CHECKSUMS, 5)).split(4, dim=2)
+    sketches, weights = torch.zeros(_SLOTS, SKETCH_SIZE + 1, device=group.device), list(weights)
+    for index, x in enumerate(tensors):
+        mine = sketch(x).to(group.device)
+        slack = max(tolerance(x) / 2, 1e-3) * mine.norm()[None]
+        sketches[min(index, _SLOTS - 1)].add_(torch.cat([mine, slack]))
+    placement = zlib.crc32(bytes(x.is_cpu for x in weights))  # ranks that offload differently cannot be compared
+    header = [flags, zlib.crc32(what.encode()), checksum(exact), placement, weights_checksum(weights, group.checksums)]
+    everyone = _exchange(group, None, header, sketches)
+    if len(everyone[:, 4].unique()) == 1 < len(everyone[:, 5].unique()):  # perhaps only in what was remembered
+        group.checksums.clear()
+        everyone = _exchange(group, None, [*header[:4], weights_checksum(weights, group.checksums)], sketches)
+    all_flags, settings, inputs, placements, digests = everyone[:, 1:6].long().T.tolist()
+    sketches, slack = everyone[:, 6:].unflatten(1, (_SLOTS, -1)).split(SKETCH_SIZE, dim=2)
     group.state.error_is_shared = True
     if len(set(settings)) > 1:
         raise ValueError(f"the ranks were given different shapes or settings; rank {dist.get_rank()} has {what:.2000}")
-    if (len(set(placements)) == 1 and len(set(digests)) > 1) or ((sums - sums[0]).abs() > slack[0]).any():
+    if len(set(placements)) == 1 < len(set(digests)):
+        raise ValueError("the ranks were given different values in their weights; load the same model and adapters")
+    if len(set(inputs)) > 1 or ((sketches - sketches[0]).norm(dim=2, keepdim=True) > slack[0]).any():
         raise ValueError(
-            "the ranks were given different values, and would make parts of different pictures; "
-            "give each the same weights, adapters, prompt, image and seed. Around a bare model, an error on one rank "
-            "also puts the ranks a request apart; enable parallelism on the pipeline to prevent that"
+            "the ranks were given different values, and would make parts of different pictures; give each the same "
+            "prompt, image and seed, and broadcast inputs that each rank computes. Around a bare model, an error on "
+            "one rank also puts the ranks a request apart; enable parallelism on the pipeline to prevent that"
         )
     group.state.error_is_shared = False
-    for theirs in all_flags:
-        flags |= theirs
-    return flags
+    return functools.reduce(operator.or_, all_flags)
 
 
 @contextmanager
@@ -68,7 +84,7 @@ def report_errors(group: RankGroup) -> Iterator[None]:
         raise
     except BaseException as error:  # a cancelled request is not an `Exception`
         if not group.state.error_is_shared and not group.state.lost and not isinstance(error, RanksLost):
-            _exchange(group, error, [0] * 4, torch.zeros(_CHECKSUMS, 5, device=group.device))
+            _exchange(group, error, [0] * 5, torch.zeros(_SLOTS, SKETCH_SIZE + 1, device=group.device))
         raise
 
 
@@ -97,10 +113,10 @@ def between_collectives(group: RankGroup) -> Iterator[None]:
         raise RanksLost(group.state.lost) from error
 
 
-def _exchange(group: RankGroup, error: BaseException | None, header: list[int], checksums: Tensor) -> Tensor:
-    """Every rank's status, header and checksums, on the host. A rank with no error of its own raises another's."""
+def _exchange(group: RankGroup, error: BaseException | None, header: list[int], sketches: Tensor) -> Tensor:
+    """Every rank's status, header and sketches, on the host. A rank with no error of its own raises another's."""
     status = 0 if error is None else 2 if isinstance(error, ValueError | Unshardable) else 1
-    mine = torch.cat([torch.tensor([status, *header], dtype=torch.float64).to(group.device), checksums.flatten()])
+    mine = torch.cat([torch.tensor([status, *header], dtype=torch.float64).to(group.device), sketches.flatten()])
     group.state.error_is_shared = False
     with between_collectives(group):  # a rank may be gone
         everyone = group.all_gather(mine).cpu()
@@ -124,7 +140,7 @@ def _post_failure(group: RankGroup, error: BaseException) -> list[tuple[int, str
     place = f"{type(error).__name__} at {[line for _, line in traceback.walk_tb(error.__traceback__)][-1]}"
     failures = {group.rank: (group.state.collectives, place, dist.get_rank(), _error_text(error))}
     with suppress(RuntimeError):  # the store may have gone with its rank
-        store = dist.distributed_c10d._get_process_group_store(group.process_group)
+        store = internals.group_store(group.process_group)
         incident = store.add(f"cache_dit/failures/{group.rank}", 1)
         keys = [f"cache_dit/failure/{incident}/{rank}" for rank in range(group.size)]
         store.set(keys[group.rank], "\n".join(map(str, failures[group.rank])))
@@ -142,21 +158,3 @@ def _error_text(error: BaseException | None) -> str:
     if isinstance(error, Unshardable):
         return f"ValueError: the model cannot be sharded: it {error}"
     return f"{type(error).__name__}: {error}".encode(errors="replace").decode()
-
-
-def _checksum(tensor: Tensor) -> Tensor:
-    """The sums of a tensor's four quarters, and how far rounding in whatever made it could move them."""
-    tensor = unexpanded(tensor, range(tensor.ndim))
-    flat = (tensor.real if tensor.is_complex() else tensor).flatten().float()
-    rounding = 2e-2 if tensor.is_floating_point() and tensor.element_size() < 4 else 1e-3
-    return torch.stack([*(part.sum() for part in flat.tensor_split(4)), rounding * flat.norm()])
-
-
-def _digest(weights: Iterable[Tensor]) -> tuple[int, int]:
-    """Hashes of where the weights lie, and of 16 values of each. Ranks that offload differently cannot be compared."""
-    samples = defaultdict(list)
-    for weight in weights:
-        samples[weight.device, weight.dtype].append(weight.detach().flatten()[:: weight.numel() // 16 + 1])
-    placement = str([(device.type, dtype, len(found)) for (device, dtype), found in samples.items()])
-    values = b"".join(torch.cat(found).cpu().view(torch.uint8).numpy().tobytes() for found in samples.values())
-    return zlib.crc32(placement.encode()), zlib.crc32(values)

@@ -48,6 +48,10 @@ def with_lse(change):
     return backend
 
 
+def like_flash_3_hub(query, key, value, attn_mask=None, scale=None, return_attn_probs=False):
+    return with_lse(lambda lse: lse)(query, key, value, attn_mask, scale, return_attn_probs)
+
+
 def windowed(query, key, value):
     """Its result depends on the order of the tokens, as sparse kernels' does."""
     near = (torch.arange(query.shape[1])[:, None] - torch.arange(key.shape[1])).abs() < 5
@@ -99,14 +103,15 @@ def test_every_case_that_uses_diffusers_backends():
 
 
 @torch.no_grad()
-def test_ring_needs_the_log_sum_exp_in_either_layout():
+def test_ring_needs_the_log_sum_exp_in_any_layout_and_base():
     model, inputs = cases.CASES["flux"]()
 
     def work(rank):
-        for backend in (with_lse(lambda lse: lse), with_lse(lambda lse: lse.mT)):
+        forms = (lambda lse: lse, lambda lse: lse.mT / math.log(2), lambda lse: lse.transpose(0, 1).flatten(1))
+        for backend in (*map(with_lse, forms), like_flash_3_hub):
             expected = use(model, backend)(**inputs)
             assert error(cache_dit.enable_parallelism(model, ring_size=2)(**inputs), expected) < 2e-6
-        for backend in (without_lse, with_lse(lambda lse: lse / math.log(2)), with_lse(lambda lse: (lse,).unflatten())):
+        for backend in (without_lse, with_lse(torch.exp), with_lse(lambda lse: (lse,).unflatten())):
             with pytest.raises(ValueError, match="'sage' attention backend, which does not return the log-sum-exp"):
                 cache_dit.enable_parallelism(use(model, backend), ring_size=2)(**inputs)
 
@@ -190,6 +195,7 @@ def test_compiled_blocks_keep_the_chosen_kernel():
 def test_ring_calls_the_cuda_kernel_that_torch_chooses(choice, name, masked, monkeypatch):
     """Fake tensors check each kernel's arguments and shapes, but cannot make torch's choice."""
     monkeypatch.setattr(torch, "_fused_sdp_choice", lambda *args, **kwargs: int(choice))
+    monkeypatch.setattr("cache_dit.parallel.context.attention.kernels._lse_form", lambda *_: ("bhq", 1))
     with FakeTensorMode(), Kernels() as kernels:
         q, k = (torch.empty(2, tokens, 3, 20, dtype=torch.bfloat16, device="cuda") for tokens in (37, 41))
         mask = torch.empty(2, 1, 1, 41, dtype=torch.bool, device="cuda") if masked else None
@@ -208,3 +214,19 @@ def test_torchs_kernels_give_the_log_sum_exp(backend):
     torch.testing.assert_close(lse, scores.logsumexp(-1).mT)
     torch.testing.assert_close(out, torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(), v))
     assert bool(kernels.seen) == (backend != "_native_math")
+
+
+def test_a_kernel_of_torchs_in_base_two_as_on_rocm(monkeypatch):
+    q, k, v = torch.randn(3, 2, 5, 3, 8, generator=torch.manual_seed(0))
+    expected, flash = Kernel().with_lse(q, k, v, None), torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+    def in_base_two(*args, **kwargs):
+        out, lse = flash(*args, **kwargs)
+        calls.append(lse.shape)
+        return out, lse / math.log(2)
+
+    calls = []
+    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", in_base_two)
+    for _ in range(2):
+        torch.testing.assert_close(Kernel().with_lse(q, k, v, None), expected)
+    assert len(calls) == 3  # it is tried once

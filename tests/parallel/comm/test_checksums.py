@@ -1,0 +1,106 @@
+"""What ranks compare: the bits of inputs and weights, and what kernels computed within a tolerance."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import cache_dit
+from benchmarks.launch import error, on_ranks
+from benchmarks.models import reference
+from cache_dit.parallel.comm import checksums
+from cache_dit.parallel.comm.checksums import checksum, sketch, weights_checksum
+from tests.parallel import cases
+
+
+def noise(*shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
+
+
+def nudged(x, index=-1):
+    """`x` with one bit changed."""
+    x = x.clone()
+    x.view(-1).view(torch.uint8)[index * x.element_size()] ^= 1
+    return x
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.complex64, torch.int8])
+def test_a_checksum_depends_on_every_bit_and_on_their_order_but_not_on_the_layout(dtype):
+    x = (10 * noise(7, 9)).to(dtype)
+    others = [x[[1, 0, *range(2, 7)]], x[:, [1, 0, *range(2, 9)]], *(nudged(x, index) for index in range(63))]
+    assert len({checksum([each]) for each in (x, *others)}) == 66
+    assert checksum([x.T.contiguous().T]) == checksum([x]) and checksum([x[1:]]) == checksum([x[1:].clone()])
+    assert checksum([x.flatten()[::2]]) == checksum([x.flatten()[::2].clone()])
+    assert checksum([x[0], x[1]]) != checksum([x[1], x[0]])
+
+
+def test_chunks_signs_and_masks_do_not_cancel():
+    x, mask = noise(2, checksums._CHUNK), torch.eye(64, dtype=torch.bool)
+    values = [x, x.flip(0), x.double(), -x.double(), mask, mask.flip(0), torch.tensor(1.0), torch.empty(0)]
+    values += [np.zeros(3), np.ones(3), Image.new("L", (2, 2), 1), Image.new("L", (2, 2), 2)]
+    values += [torch.Generator().manual_seed(seed) for seed in range(2)]
+    assert len({checksum([value]) for value in values}) == len(values)
+
+
+def test_large_weights_are_read_again_only_when_they_change(monkeypatch):
+    monkeypatch.setattr(checksums, "_SAMPLED_BYTES", 256)
+    weights, known, read = [torch.nn.Parameter(noise(64, 64), False) for _ in range(3)], {}, []
+    seen = [weights_checksum(weights, known)]
+    monkeypatch.setattr(
+        checksums, "checksum", lambda values: read.append(sum(map(torch.numel, values))) or checksum(values)
+    )
+    assert weights_checksum(weights, known) == seen[0] and sum(read) < 100
+    weights[1][5, 7] += 1e-6
+    seen.append(weights_checksum(weights, known))
+    assert 4096 < sum(read) < 4096 + 200
+    weights[2].data *= 1.001  # as peft fuses a LoRA
+    assert len({*seen, weights_checksum(weights, known)}) == 3
+
+
+@pytest.mark.parametrize("change", [lambda x: x.roll(61), lambda x: x + 0.1, lambda x: 1.05 * x, lambda x: x.flip(0)])
+def test_sketches_lie_as_far_apart_as_their_tensors(change):
+    x = noise(2, 61, 64)
+    assert 0.7 < (sketch(change(x)) - sketch(x)).norm() / (change(x) - x).norm() < 1.4
+
+
+def test_a_pipeline_refuses_one_other_bit_in_an_input_or_a_weight():
+    pipe = reference.load("flux")
+    tokens, pooled, *_ = reference.embeddings(0, 1, "cpu")
+
+    def picture(tokens=tokens):
+        call = {"height": 32, "width": 32, "num_inference_steps": 1, "generator": torch.Generator().manual_seed(0)}
+        return pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, output_type="latent", **call).images
+
+    expected, weight = picture(), pipe.transformer.proj_out.weight
+
+    def work(rank):
+        cache_dit.enable_parallelism(pipe)
+        with pytest.raises(ValueError, match="different values, and would make"):
+            picture(nudged(tokens, 5) if rank else tokens)
+        for target in (weight, weight.data):
+            before = weight.clone()
+            target.copy_(nudged(before, 5) if rank else before)
+            with pytest.raises(ValueError, match="different values in their weights"):
+                picture()
+            weight.data.copy_(before)  # which torch does not count, so the remembered checksum is out of date
+            assert error(picture(), expected) < 1e-4
+
+    on_ranks(2, work, timeout=30)
+
+
+def test_a_bare_model_takes_rounding_in_bfloat16_but_not_another_word():
+    model, inputs = cases.CASES["wan"]()
+    model.bfloat16()
+    inputs = cache_dit.trees.map_tensors(lambda _, x: x.bfloat16(), inputs)
+    text = (3 + noise(1, 64, 16)).bfloat16()
+
+    def work(rank):
+        cache_dit.enable_parallelism(model)
+        rounded, reworded = (text * (1 + rank * 2**-8 * noise(1, 64, 16))).bfloat16(), text.clone()
+        reworded[0, [0, rank]] = reworded[0, [rank, 0]]  # which keeps every sum
+        outputs = [model(**inputs | {"encoder_hidden_states": each}) for each in (text, rounded)]
+        assert error(*outputs) < 5e-2
+        with pytest.raises(ValueError, match="different values"):
+            model(**inputs | {"encoder_hidden_states": reworded})
+
+    on_ranks(2, work, timeout=30)
