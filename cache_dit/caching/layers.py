@@ -108,7 +108,9 @@ class _Layers(Cache):
 
         def handle(inner: Call) -> object:
             if not calls and hooks.graph_is_bypassed():
-                self.run.warn_once("Compiled graphs around cached layers are set aside; the other policies keep them.")
+                self.run.warn_once(
+                    "graph_bypassed", "Compiled graphs around cached layers are set aside. Use speedup= to keep them."
+                )
             calls[inner.target] += 1
             key = inner.target, calls[inner.target]
             if due or key not in branch.memory:
@@ -126,7 +128,9 @@ class _Layers(Cache):
 
         output = hooks.call_with_submodule_hooks(call, dict.fromkeys(fractions, handle), compile_parts=False)
         if not calls:
-            self.run.warn_once(f"Nothing is skipped: no call reaches layers={config.layers!r}.")
+            self.run.warn_once(
+                "no_effect", f"Nothing is skipped: no call reaches layers={config.layers!r}. Choose others."
+            )
         return output, 1 - sum(fractions[layer] for layer in skipped)
 
     def report(self, model: str, stats: CacheStats) -> list[CacheStats]:

@@ -9,8 +9,11 @@ from cache_dit.hooks.module import (
     bypass_graphs,
     compile_separately,
     graph_is_bypassed,
+    graph_of,
     is_compiled,
+    is_handled,
     scoped,
+    set_graph,
 )
 from cache_dit.hooks.scheduler import attach_step, can_hook_step, hook_step
 from cache_dit.hooks.subclass import original_class
@@ -32,12 +35,15 @@ __all__ = [
     "compile_separately",
     "detach",
     "graph_is_bypassed",
+    "graph_of",
     "hook_step",
     "is_compiled",
+    "is_handled",
     "offloaded_parts",
     "original_class",
     "run_offload_hooks",
     "scoped",
+    "set_graph",
 ]
 
 

@@ -13,10 +13,12 @@ from cache_dit.hooks import scope
 class HookOrder(IntEnum):
     """The order in which handlers run, outermost first, whatever order they were enabled in."""
 
-    STEPS = 0  # a skipped step needs no communication
-    PARALLEL = 1
-    BLOCKS = 2  # block and layer caches see token shards on both sides
-    WEIGHTS = 3  # what is skipped gathers no sharded weights
+    TRIAL = 0  # a trial run before a model's first call, which no cache may count
+    STEPS = 1  # a skipped step needs no communication
+    PARALLEL = 2
+    BLOCKS = 3  # block and layer caches see token shards on both sides
+    WEIGHTS = 4  # what is skipped gathers no sharded weights
+    USER_HOOKS = 5  # right around a module's own forward hooks, which parallelism gives whole tensors
 
 
 _ORDERS = tuple(HookOrder)

@@ -1,7 +1,7 @@
 """Intercept a module's calls, ahead of its forward hooks, offloading and compiled graph.
 
-Our hook sits in `module._compiled_call_impl`, which `Module.__call__` tries first, and which torch leaves out of copies
-and pickles. That attribute is private to torch, so only this file touches it.
+Our hook sits where torch puts a module's compiled graph, which `Module.__call__` tries first, and which torch leaves
+out of copies and pickles.
 """
 
 import functools
@@ -17,8 +17,9 @@ from cache_dit import trees
 from cache_dit.hooks import dynamo, scope
 from cache_dit.hooks.call import Call, Handler, HookOrder
 from cache_dit.hooks.scope import Scope
+from cache_dit.models.internals import COMPILED_CALL, child_table, plain_call
 
-MODULE_ATTRIBUTES = {*vars(Module()), "_compiled_call_impl", "compile"}  # those that torch and our hooks set
+MODULE_ATTRIBUTES = {*vars(Module()), COMPILED_CALL, "compile", "__getstate__"}  # those that torch and we set
 
 _Handlers = Mapping[Module, Handler | None]
 _ORDER_COUNT = len(HookOrder)
@@ -53,7 +54,7 @@ class _Hook:
                     return handler(Call(module, args, kwargs, functools.partial(self._proceed, outer, order + 1)))
             if self.compiled or outer or _compiler.get():
                 return self._run_compiled(module, outer, args, kwargs)
-            return module._call_impl(*args, **kwargs)
+            return plain_call(module)(*args, **kwargs)
         except BaseException:
             scope.unwind(scopes)
             raise
@@ -66,14 +67,14 @@ class _Hook:
     def _run_compiled(
         self, module: Module, outer: dynamo.Compiler | None, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        graph = self.compiled or (outer and outer(module._call_impl))
+        graph = self.compiled or (outer and outer(plain_call(module)))
         if not graph and (compiler := _compiler_for(module)) and not _has_hooks_inside(module):
-            output = compiler(module._call_impl)(*args, **kwargs)
+            output = compiler(plain_call(module))(*args, **kwargs)
             return trees.map_tensors(lambda _, t: t.clone(), output)  # the next block may replay this CUDA graph
         if not graph or not _has_hooks_inside(module):
-            return (graph or module._call_impl)(*args, **kwargs)
+            return (graph or plain_call(module))(*args, **kwargs)
         with scope.setting(_compiler, dynamo.compiler_of(self.compiled) if self.compiled else outer):
-            return module._call_impl(*args, **kwargs)  # a graph would not call those hooks
+            return plain_call(module)(*args, **kwargs)  # a graph would not call those hooks
 
 
 def _has_hooks_inside(module: Module) -> bool:
@@ -91,7 +92,7 @@ class _Compile:
         module = self.hook.module()
         assert module is not None
         type(module).compile(module, *args, **kwargs)
-        self.hook.compiled, module._compiled_call_impl = module._compiled_call_impl, self.hook
+        self.hook.compiled, vars(module)[COMPILED_CALL] = vars(module)[COMPILED_CALL], self.hook
 
     def __reduce__(self) -> tuple[object, ...]:
         module = self.hook.module()
@@ -100,7 +101,7 @@ class _Compile:
 
 
 def _hook(module: Module) -> _Hook | None:
-    hook = vars(module).get("_compiled_call_impl")
+    hook = vars(module).get(COMPILED_CALL)
     return hook if isinstance(hook, _Hook) else None
 
 
@@ -110,10 +111,10 @@ def _acquire(modules: Iterable[Module], user: object, lasting: bool = True) -> N
     with _lock:
         for module in modules:
             attributes = module.__dict__
-            if not isinstance(hook := attributes.get("_compiled_call_impl"), _Hook):
+            if not isinstance(hook := attributes.get(COMPILED_CALL), _Hook):
                 hook = _Hook(module, hook)
             hook.users.add(user)
-            attributes["_compiled_call_impl"] = hook
+            attributes[COMPILED_CALL] = hook
             if lasting:
                 attributes["compile"] = _Compile(hook)
 
@@ -122,14 +123,14 @@ def _release(modules: Iterable[Module], user: object) -> None:
     with _lock:
         for module in modules:
             attributes = module.__dict__
-            if isinstance(hook := attributes.get("_compiled_call_impl"), _Hook):
+            if isinstance(hook := attributes.get(COMPILED_CALL), _Hook):
                 hook.users.discard(user)
                 if not hook.users:
                     attributes.pop("compile", None)
                     if hook.compiled:
-                        attributes["_compiled_call_impl"] = hook.compiled
+                        attributes[COMPILED_CALL] = hook.compiled
                     else:
-                        del attributes["_compiled_call_impl"]
+                        del attributes[COMPILED_CALL]
 
 
 def scoped(order: HookOrder, handlers: _Handlers) -> Scope:
@@ -158,7 +159,7 @@ def attach(module: Module, order: HookOrder, handler: Handler) -> None:
     """Send every call of `module` through `handler`, until `detach`. The handler should not hold the module."""
     with _lock:
         _acquire([module], order)
-        vars(module)["_compiled_call_impl"].attached[order] = handler
+        vars(module)[COMPILED_CALL].attached[order] = handler
 
 
 def detach(module: Module, order: HookOrder) -> None:
@@ -173,9 +174,29 @@ def attached(module: Module, order: HookOrder) -> Handler | None:
     return hook.attached[order] if hook else None
 
 
+def is_handled(module: Module, order: HookOrder) -> bool:
+    """Whether a call of `module` in this thread would now meet a handler of this order."""
+    return bool(_scoped.get()[order].get(module, attached(module, order)))
+
+
+def graph_of(module: Module) -> Callable[..., object] | None:
+    """What `module.compile()` or `set_graph` has made the module's calls run, inside any handlers."""
+    graph = vars(module).get(COMPILED_CALL)
+    return graph.compiled if isinstance(graph, _Hook) else graph
+
+
+def set_graph(module: Module, graph: Callable[..., object] | None) -> None:
+    with _lock:
+        if hook := _hook(module):
+            hook.compiled = graph
+        elif graph:
+            vars(module)[COMPILED_CALL] = graph
+        else:
+            vars(module).pop(COMPILED_CALL, None)
+
+
 def _has_graph(module: Module) -> bool:
-    hook = _hook(module)
-    return trees.unwrapped(module) is not module or (hook.compiled if hook else module._compiled_call_impl) is not None
+    return trees.unwrapped(module) is not module or graph_of(module) is not None
 
 
 def is_compiled(module: Module) -> bool:
@@ -192,9 +213,9 @@ def bypass_graphs(model: Module, parts: Container[Module]) -> AbstractContextMan
 def _graphs_around(model: Module, parts: Container[Module]) -> Iterator[Module]:
     modules = [] if model in parts else [model]
     for module in modules:
-        if "_orig_mod" in module._modules or ("_compiled_call_impl" in vars(module) and _has_graph(module)):
+        if _has_graph(module):
             yield trees.unwrapped(module)
-        modules += [m for m in module._modules.values() if m is not None and m._modules and m not in parts]
+        modules += [m for m in child_table(module).values() if m is not None and child_table(m) and m not in parts]
 
 
 def compile_separately(modules: Iterable[Module]) -> Scope:

@@ -23,11 +23,12 @@ _lock = threading.RLock()
 
 def _attached(scheduler: Scheduler, arguments: trees.Arguments) -> object:
     """Outside any scope, a step goes through the handlers that `attach_step` has given its scheduler."""
-    first = next(iter(arguments))
+    output = next(iter(arguments.values()))
     for owner, user in _users.copy():
         if owner == id(scheduler) and isinstance(user, weakref.WeakMethod) and (handler := user()):
-            arguments = arguments | {first: handler(scheduler, arguments)}
-    return arguments[first]
+            given, output = output, handler(scheduler, arguments)
+            arguments = {name: output if value is given else value for name, value in arguments.items()}
+    return output
 
 
 _handler: ContextVar[StepHandler | None] = ContextVar("cache_dit_step_handler", default=_attached)
@@ -53,11 +54,10 @@ class _HookedStep:
                 with scope.setting(_handler, None):  # a `step` that calls another is one step; handlers step copies
                     if handler:
                         arguments = trees.by_name(self.declared, args, kwargs)
-                        output = handler(scheduler, arguments)
-                        if args:
-                            args = (output, *args[1:])
-                        else:
-                            kwargs[next(iter(arguments))] = output
+                        # Cosmos 1 passes the output a second time, as `pred_original_sample`.
+                        given, output = next(iter(arguments.values())), handler(scheduler, arguments)
+                        args = tuple(output if value is given else value for value in args)
+                        kwargs = {name: output if value is given else value for name, value in kwargs.items()}
                     return step(*args, **kwargs)
             except BaseException:
                 scope.unwind(scopes)

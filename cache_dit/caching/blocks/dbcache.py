@@ -13,12 +13,12 @@ from dataclasses import dataclass, field, replace
 from torch.nn import Module
 
 from cache_dit import hooks, ranks, trees
+from cache_dit.caching import session
+from cache_dit.caching.bare.model_run import ModelRun
 from cache_dit.caching.blocks.config import BasicCacheConfig
 from cache_dit.caching.blocks.decision import CachedContextManager
 from cache_dit.caching.blocks.skip_check import LONG_SKIP, SKIP_ERRORS, SkipCheck
 from cache_dit.caching.blocks.stack import Stack, StackForward, StackMemory, StackState
-from cache_dit.caching.runtime import session
-from cache_dit.caching.runtime.model_run import ModelRun
 from cache_dit.caching.runtime.run import Branch, Cache, Run
 from cache_dit.caching.runtime.stats import CacheStats
 from cache_dit.hooks import Call
@@ -124,7 +124,7 @@ class _Blocks(Cache):
         if saved and any(math.isnan(t.sum().item().real) for t in trees.tensors(output).values()):
             return self._recompute(call, forwards, LONG_SKIP)
         if check and check.fault:
-            self.run.fall_back(f"{type(model).__name__} cannot skip its middle blocks, since {check.fault}")
+            self._give_up(model, check.fault)
         elif check and not saved and all(forward.is_regular for forward in forwards):
             _checked.setdefault(model, set()).add(_kind(call, forwards))
         for forward in forwards:
@@ -147,25 +147,30 @@ class _Blocks(Cache):
             forward.memory.measure()
         name, where = type(model).__name__, " and ".join(forward.state.stack.paths)
         if not forward.block_calls:
-            self.run.warn_once(f"Nothing is skipped in {name}: its call does not pass through {where}.")
+            self.run.warn_once(
+                "no_effect", f"Nothing is skipped in {name}: its call does not pass through {where}. Use speedup=."
+            )
         elif forward.block_calls != forward.memory.length:
             branch.memory[forward.state] = StackMemory(forward.state.stack, forward.block_calls, self.policy.offload)
         elif forward.first >= forward.end:
             self.run.warn_once(
-                f"Nothing is skipped in {where}: Fn_compute_blocks and Bn_compute_blocks cover all of it."
+                "no_effect",
+                f"Nothing is skipped in {where}: Fn_compute_blocks and Bn_compute_blocks cover all of it. Lower them.",
             )
         elif not forward.can_skip:
-            self.run.fall_back(
-                f"{name} cannot skip its middle blocks, since those in {where} do not return their input's shape"
-            )
+            self._give_up(model, f"those in {where} do not return their input's shape")
+
+    def _give_up(self, model: Module, reason: str) -> None:
+        self.run.fall_back(
+            "blocks_not_skippable",
+            f"{type(model).__name__} cannot skip its middle blocks, since {reason}; speedup= skips whole steps",
+        )
 
     def _recompute(self, call: Call, forwards: list[StackForward], reason: str) -> tuple[object, float]:
         output = call()  # first, since an error of the model's own is not caused by skipping
         for forward in forwards:
             forward.undo_skip()
-        self.run.fall_back(
-            f"{type(trees.unwrapped(call.target)).__name__} cannot skip its middle blocks, since {reason}"
-        )
+        self._give_up(trees.unwrapped(call.target), reason)
         return output, 1.0
 
     def restart(self) -> None:

@@ -97,6 +97,10 @@ class CachedContextManager:
         threshold = config.residual_diff_threshold if threshold is None else threshold
         if threshold <= 0 or inputs.reference is None:
             return False
+        shared = inputs.shared_distance  # read here, because servers replace `similarity`
+        if shared is not None and threshold < 1 and inputs.reference.shape == states_tensor.shape:
+            self.add_residual_diff(shared)
+            return shared < threshold
         return self.similarity(
             inputs.reference, states_tensor, threshold=threshold, parallelized=parallelized, prefix=prefix
         )
@@ -111,9 +115,7 @@ class CachedContextManager:
         if threshold >= 1:
             self.add_residual_diff(-1.0)
             return True
-        inputs = _inputs.get(None)
-        shared = inputs.shared_distance if inputs else None
-        distance = _distance(t1, t2, parallelized) if shared is None else shared
+        distance = _distance(t1, t2, parallelized)
         self.add_residual_diff(distance)
         return distance < threshold
 

@@ -1,7 +1,9 @@
 """Compare a model's calls, to notice when its conditioning changes and to recognise CFG branches."""
 
 import enum
+import functools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -40,7 +42,7 @@ class Snapshot:
             if value.is_inference():
                 self.sample = _sample(value).clone()
             else:
-                self._version = value._version
+                self._version = internals.write_count(value)
 
     def same(self, earlier: "Snapshot") -> bool:
         """Whether both hold the same plain value, object or tensor view. Only inference tensors cause a host sync."""
@@ -61,8 +63,16 @@ class Snapshot:
         a, b = self.value, earlier.value
         if not (torch.is_tensor(a) and torch.is_tensor(b)):
             return False
-        unedited = self._samples_agree(earlier) if b.is_inference() else b._version == earlier._version
-        return unedited and torch.equal(a, b)
+        unedited = self._samples_agree(earlier) if b.is_inference() else internals.write_count(b) == earlier._version
+        return unedited and a.device == b.device and torch.equal(a, b)
+
+    def changed_rows(self, earlier: "Snapshot", batch: int) -> torch.Tensor | None:
+        """A mask, on the host, of the rows that differ. None unless both are intact tensors with `batch` rows."""
+        a, b = self.value, earlier.value
+        if not (torch.is_tensor(a) and torch.is_tensor(b) and a.ndim > 1 and len(a) == batch > 1):
+            return None
+        rows = (a != b).flatten(1).any(1).cpu()
+        return rows if rows.any() and Snapshot(b).same(earlier) else None
 
     def _samples_agree(self, earlier: "Snapshot") -> bool:
         if earlier.sample is None:
@@ -79,7 +89,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 def _view(tensor: torch.Tensor) -> tuple[object, ...]:
     if type(tensor) is torch.Tensor and tensor.is_inference():  # its views do not know their base
         return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    return id(tensor if tensor._base is None else tensor._base), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return id(internals.view_base(tensor)), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def snapshots(tree: object) -> dict[trees.Path, Snapshot]:
@@ -112,21 +122,15 @@ def _attributes(leaf: object) -> dict[str, object] | None:
     return getattr(leaf, "__dict__", slots or None)
 
 
-def time_names(model: Module, arguments: Arguments) -> list[object]:
-    """The arguments that are named or registered as a time, the likeliest first."""
-    roles = registry.lookup(model).arguments
-    names = [name for name in arguments if matches("time", name, roles)]
-    return sorted(names, key=lambda name: (name not in roles, not matches("timestep", name), not _is_plain_time(name)))
+def time_names(model: Module, arguments: Arguments) -> list[str]:
+    """The arguments that are given, and named or registered as a time. The likeliest is first."""
+    roles = registry.lookup(trees.unwrapped(model)).arguments
+    names = [name for name, value in arguments.items() if matches("time", name, roles) and value is not None]
+    return sorted(names, key=lambda n: (n not in roles, not matches("timestep", n), not _is_plain_time(n), len(n)))
 
 
 def _is_plain_time(name: object) -> bool:
     return matches("timestep", name) or matches("bare_time", name)
-
-
-def timesteps(call: Call) -> list[Snapshot]:
-    """The tensors that a model's call is given as its timestep."""
-    found = _snapshots(call.arguments, time_names(call.target, call.arguments))
-    return [snapshot for snapshot in found.values() if torch.is_tensor(snapshot.value)]
 
 
 def is_cfg_branch(call: Call, first: Arguments, expected: bool = False) -> bool:
@@ -154,6 +158,7 @@ class Conditions:
     """
 
     def __init__(self, fixed_prompt: bool) -> None:
+        self.rows: torch.Tensor | None = None  # a mask of the batch, if the last update's change was only in those
         self._fixed_prompt = fixed_prompt
         self._roles: Mapping[str, str] = {}
         self._shapes: dict[trees.Path, Any] | None = None
@@ -161,7 +166,7 @@ class Conditions:
         self._before: dict[trees.Path, Snapshot] = {}
         self._moves: dict[trees.Path, bool] = {}  # whether it has changed at every call so far
         self._given: set[object] = set()  # the names of all arguments, of the time, and of the conditioning
-        self._time: list[object] = []
+        self._time: list[str] = []
         self._compared: list[object] = []
         self._times: dict[trees.Path, tuple[Snapshot, ...]] = {}  # at the last two calls
         self._timelike: set[trees.Path] = set()  # further times, until one holds still
@@ -178,6 +183,7 @@ class Conditions:
         times = _snapshots(call.arguments, self._time)
         self._times = {path: (*self._times.get(path, ())[-1:], snapshot) for path, snapshot in times.items()}
         found: list[trees.Path] = []
+        self.rows = None
         if shapes != self._shapes or now.keys() != self._last.keys():
             if self._shapes is not None:
                 found = [
@@ -190,6 +196,11 @@ class Conditions:
         else:
             now |= {path: self._last[path] for path in now if self._can_wait(now[path], self._last[path])}
             found = [path for path in now if path not in self._timelike and self._track(path, now[path])]
+            if found and not adapters and torch.is_tensor(latents := next(iter(call.arguments.values()))):
+                masks = [
+                    now[path].changed_rows(self._last[path], len(latents) if latents.ndim else 0) for path in found
+                ]
+                self.rows = None if any(mask is None for mask in masks) else functools.reduce(operator.or_, masks)
         first, self._shapes, self._before, self._last = self._shapes is None, shapes, self._last, now
         self._calls += 1
         if self._calls == 2:
@@ -211,7 +222,7 @@ class Conditions:
 
     def _sort_arguments(self, call: Call) -> None:
         """The time is what is registered as one, or else the one argument that is plainly named so."""
-        times = [name for name in time_names(call.target, call.arguments) if call.arguments[name] is not None]
+        times = time_names(call.target, call.arguments)
         self._time = [name for name in times if name in self._roles] or list(filter(_is_plain_time, times[:1]))
         others = [name for name in list(call.arguments)[1:] if name not in self._time]
         self._compared = [name for name in others if not matches("control", name, self._roles)]

@@ -1,11 +1,14 @@
 """Settings that replace a cache's own for a while, in one thread or task."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from cache_dit.caching.runtime.run import Policy
-from cache_dit.hooks import scope
+from cache_dit.caching.runtime.stats import callers
+from cache_dit.logger import Warn
 from cache_dit.models.protocols import Target
 
 
@@ -18,19 +21,47 @@ class Override:
     used: bool = False
 
 
-_stack: ContextVar[tuple[Override | None, ...]] = ContextVar("cache_dit_overrides", default=(None,))
+@dataclass(eq=False)
+class _Block:
+    """A `with` block. Those in generators end in any order, and perhaps in another thread or task than they began."""
+
+    override: Override | None
+    caller: weakref.ref[object]
+    ended: bool = False
 
 
-def in_force() -> Override | None:
+_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("cache_dit_overrides", default=())
+
+
+def _current() -> list[_Block]:
+    """The blocks that this thread or task is in, or was started in."""
+    return [block for block in _blocks.get() if not (block.ended and block.caller() is callers()[-1])]
+
+
+def in_force(warn_once: Warn | None = None) -> Override | None:
     """The innermost override of this thread or task. Asking marks it, and those around it, as used."""
-    for override in filter(None, _stack.get()):
-        override.used = True
-    return _stack.get()[-1]
+    blocks = _current()
+    for block in blocks:
+        if block.override:
+            block.override.used = True
+    if warn_once and blocks and blocks[-1].override and blocks[-1].ended:
+        warn_once(
+            "override_outlived",
+            "This task or thread was started inside an override, and keeps its settings although that block has ended."
+            " Start it outside the block, or give each request an override of its own.",
+        )
+    return blocks[-1].override if blocks else None
 
 
-def applied(override: Override | None) -> scope.Scope:
+@contextmanager
+def applied(override: Override | None) -> Iterator[None]:
     """Put `override` in force for a `with` block. None gives each cache its own settings again."""
-    outer = _stack.get()
-    if override and outer[-1]:
-        override.steps = override.steps or outer[-1].steps
-    return scope.setting(_stack, (*outer, override))
+    outer, block = _current(), _Block(override, weakref.ref(callers()[-1]))
+    if override and outer and outer[-1].override:
+        override.steps = override.steps or outer[-1].override.steps
+    try:
+        _blocks.set((*outer, block))
+        yield
+    finally:
+        block.ended = True
+        _blocks.set(tuple(other for other in _blocks.get() if other is not block))

@@ -9,17 +9,19 @@ import torch
 from torch.nn import Module
 
 from cache_dit import hooks, trees
-from cache_dit.caching.runtime import conditions
-from cache_dit.caching.runtime.run import Policy, Run
+from cache_dit.caching.runtime.cohorts import BatchRun
+from cache_dit.caching.runtime.conditions import Snapshot
+from cache_dit.caching.runtime.run import Policy
+from cache_dit.caching.runtime.tracker import time_of
 from cache_dit.hooks import Call, Handler, HookOrder
 from cache_dit.logger import Notes
 from cache_dit.models import conventions, internals, pipelines
 from cache_dit.models.protocols import Pipeline, Scheduler
 
-LATENT_EDIT = 0.25  # a callback that moves the latents by more of their norm starts another trajectory; masks do less
+LATENT_EDIT = 0.25  # moving a sample by more of its norm starts another trajectory; masks do less
 
 
-class PipelineRun(Run):
+class PipelineRun(BatchRun):
     """One call of a pipeline, which may hold several loops."""
 
     fixed_prompt = True
@@ -29,14 +31,14 @@ class PipelineRun(Run):
         parts = pipelines.components(pipe)
         self.controlnets = {name: part for name, part in parts.items() if conventions.matches("controlnet", name)}
         self.start = 0  # where in `scheduler.timesteps` the loop began
-        self.stepped: list[Scheduler] = []  # the schedulers that have taken the current step
+        self.stepped = False  # whether the scheduler has taken the current step
         self.step_arguments: trees.Arguments = {}  # of `scheduler.step`, while `cache.step` runs
-        self.followed = False
+        self.followed = False  # whether it has taken any
+        self._unstepped = 0  # how often the model's timestep has moved without it
+        self._timestep: torch.Tensor | float | None = None  # of its latest step
         self._timesteps: Any = None
         self._host_timesteps = torch.empty(0)  # the same, on the host
-        self._times: list[conditions.Snapshot] = []  # as the step's first call was given them
-        self._unfollowed_steps = 0  # how often the timestep has moved with no step of the scheduler so far
-        self._last_times: list[conditions.Snapshot] = []
+        self._times: list[Snapshot] = []  # as the step's first call was given them
         self._unseen_steps = 0  # steps of the scheduler before any call of a model
         self._earlier_timesteps = getattr(self.scheduler, "timesteps", None)  # those of the call before
         super().__init__(policy, notes)
@@ -60,17 +62,19 @@ class PipelineRun(Run):
     def review(self) -> None:
         """The pipeline's call has succeeded. If its loop went past us, say why."""
         name = next(iter(self.models))
-        if not self._work and self._unseen_steps:
-            self.fall_back(f"the pipeline calls {name}.forward(...), or runs it in another thread; call {name}(...)")
-            self._work[name] = [(step, 1.0) for step in range(self._unseen_steps)]
-        elif not self._work:
+        if not self._work:
             self.fall_back(
-                f"no call of the {name} was seen. The pipeline calls {name}.forward(...) instead of {name}(...), or"
-                " runs its loop in another thread without asyncio.to_thread or contextvars.copy_context().run"
+                "hidden_loop",
+                f"no call of the {name} was seen. The pipeline calls {name}.forward(...), or runs it in another thread;"
+                f" call {name}(...), and start threads with asyncio.to_thread or contextvars.copy_context().run",
             )
-            self._work[name] = [(step, 1.0) for step in range(self._steps_taken_elsewhere())]
+            self._work[name] = [(step, 1.0) for step in range(self._unseen_steps or self._steps_taken_elsewhere())]
         elif not self.followed:
-            self.fall_back("the pipeline did not step its scheduler, so its steps cannot be told apart")
+            self.fall_back(
+                "unfollowed_loop",
+                f"the pipeline did not step its scheduler, so its steps cannot be told apart; enable the cache on its"
+                f" {name} instead, with num_inference_steps=",
+            )
 
     def _steps_taken_elsewhere(self) -> int:
         """The length of a loop that another thread has run during this call, as far as its scheduler shows it."""
@@ -84,62 +88,75 @@ class PipelineRun(Run):
 
     @property
     def reported_step(self) -> int:
-        return self.total_steps + (0 if self.followed else self._unfollowed_steps)
-
-    def _count_unfollowed(self, call: Call) -> None:
-        before, self._last_times = self._last_times, conditions.timesteps(call)
-        self._unfollowed_steps += not all(map(conditions.Snapshot.equal, self._last_times, before))
+        return self.total_steps + (0 if self.followed else self._unstepped)
 
     def advance(self, call: Call) -> None:
-        scheduler = self.scheduler
-        stepped = any(other is scheduler for other in self.stepped)
+        scheduler, stepped, self.stepped = self.scheduler, self.stepped, False
         if stepped:
-            self.stepped = []
             self.next_step()
         timesteps, back = getattr(scheduler, "timesteps", None), self._rewound(call, self.step) if stepped else 0
         if timesteps is not self._timesteps or self.step == self.steps or back:
             if self.step != self.steps and 1 in (self.step, back):
-                self.fall_back("the pipeline takes a step of its scheduler again, as it does to work on tiles")
+                self.fall_back(
+                    "repeated_timestep",
+                    "the pipeline takes a step of its scheduler again, as it does to work on tiles; step it once, on"
+                    " the joined tiles",
+                )
             self.restart()
-            self._timesteps, self.steps, self.stepped = timesteps, None, []
+            self._timesteps, self.steps = timesteps, None
         if not self.calls and not hasattr(scheduler, "step_index"):
-            self._times = conditions.timesteps(call)
+            self._times = _time_tensors(call)
+        self._count_unstepped(call)
+
+    def _count_unstepped(self, call: Call) -> None:
         if not self.followed and call.target not in self.controlnets.values():
-            self._count_unfollowed(call)
+            self._unstepped += bool(self.see(time_of(call)))
 
     def _rewound(self, call: Call, step: int) -> int:
         """By how many steps the pipeline has gone back since the scheduler's last one, if `step` should be next."""
         if hasattr(self.scheduler, "step_index"):
             return max(0, self.start + step - int(self.scheduler.step_index or self.start))
-        times = conditions.timesteps(call)
-        return int(0 < len(times) == len(self._times) and all(map(conditions.Snapshot.same, times, self._times)))
+        times = _time_tensors(call)
+        return int(0 < len(times) == len(self._times) and all(map(Snapshot.same, times, self._times)))
 
     def on_step(self, scheduler: Scheduler, arguments: trees.Arguments) -> object:
         """Let the cache replace the model's output, which is the first of the `arguments` to `scheduler.step`."""
         output, *others = arguments.values()
-        self._unseen_steps += not self._work and scheduler is self.scheduler
-        if self.exact and self._work:  # the steps are still counted
-            self.followed = True
-            self.stepped.append(scheduler)
-        if self.exact or not any(branch.model in self.models for branch in self.calls):
+        own = scheduler is self.scheduler
+        if own and self._steps_on(arguments):
+            self.fall_back("unfollowed_loop", "the pipeline takes several steps for one call of the model; take one")
+        self._unseen_steps += own and not self._work
+        if not (self._work if self.exact else any(branch.model in self.models for branch in self.calls)):
             return output
         sample = arguments.get("sample", next((x for x in others if torch.is_tensor(x) and x.ndim > 1), None))
         if not isinstance(output, torch.Tensor) or not isinstance(sample, torch.Tensor) or self._timesteps is None:
-            self.fall_back(f"{type(scheduler).__name__} has no `timesteps`, or its `step` takes no output and `sample`")
-            return self.on_step(scheduler, arguments)
-        if scheduler is self.scheduler:
-            self._locate(arguments.get("timestep"))
-        self.step_arguments = arguments
-        output = self.cache.step(scheduler, output, sample)
-        self.step_arguments = {}
-        self.stepped.append(scheduler)
+            self.fall_back(
+                "unfollowed_loop",
+                f"{type(scheduler).__name__} has no `timesteps`, or its `step` takes no output and `sample`; enable the"
+                " cache on the bare model instead, with num_inference_steps=",
+            )
+        elif not self.exact:
+            if own and not self.stepped:
+                self._locate(arguments.get("timestep"))
+            self.step_arguments = arguments
+            output = self.cache.step(scheduler, output, sample)
+            self.step_arguments = {}
+            if own and not self.step:
+                self.samples = max(self.samples if self.stepped else 1, len(sample) if sample.ndim > 2 else 1)
+        if own:
+            self.stepped, self.followed, self._timestep = True, True, arguments.get("timestep")
         return output
+
+    def _steps_on(self, arguments: trees.Arguments) -> bool:
+        """Whether the scheduler takes a further step with no call of the model. One at the same timestep is none."""
+        before, now = self._timestep, arguments.get("timestep")
+        return self.stepped and now is not before and _level(now) != _level(before)
 
     def _locate(self, timestep: torch.Tensor | float | None) -> None:
         """Find the loop's range in `scheduler.timesteps`: img2img drops the head, and `denoising_end` the tail."""
         index = getattr(self.scheduler, "step_index", None)
         if self.steps is None:
-            self.followed, self._host_timesteps = True, torch.as_tensor(self.scheduler.timesteps).cpu().double()
+            self._host_timesteps = torch.as_tensor(self.scheduler.timesteps).cpu().double()
             index = getattr(self.scheduler, "begin_index", None) if index is None else index
             self.start = self._nearest(timestep) if index is None else int(index)
             left = len(self._host_timesteps) - self.start
@@ -147,17 +164,19 @@ class PipelineRun(Run):
         elif index is None and timestep is not None:  # such a scheduler reads the timestep on the host anyway
             timesteps = self._host_timesteps
             if not timesteps[self._nearest(timestep)].equal(timesteps[self.start + self.step]):
-                self.fall_back("the pipeline does not take its scheduler's timesteps in order")
+                self.fall_back(
+                    "unfollowed_loop", "the pipeline does not go through scheduler.timesteps; keep their order"
+                )
 
     def _nearest(self, timestep: torch.Tensor | float | None) -> int:
         if timestep is None:
             return 0
         timesteps = self._host_timesteps.reshape(len(self._host_timesteps), -1).amax(1)
-        return int((timesteps - torch.as_tensor(timestep).max().item()).abs().argmin())
+        return int((timesteps - _level(timestep)).abs().argmin())
 
     def restart(self) -> None:
         super().restart()
-        self._times = self._last_times = []
+        self._times = []
 
     def boundary_step(self) -> int | None:
         """The step at which Wan 2.2's second transformer takes over, if this loop has both."""
@@ -181,20 +200,32 @@ class PipelineRun(Run):
         """Run a user's callback, with the model uncached. Clear the history if it edits the latents or a mask."""
         offered = args[-1] if args and isinstance(args[-1], dict) else {}
         before = {name: t.clone() for name, t in offered.items() if torch.is_tensor(t) and name != "noise_pred"}
-        latents = conditions.Snapshot(offered.get("latents"))
+        latents = Snapshot(offered.get("latents"))
         unhooked = dict.fromkeys([*self.models.values(), *self.controlnets.values()])
         with hooks.scoped(HookOrder.STEPS, unhooked), hooks.hook_step(None):
             result = callback(*args, **kwargs)
         after = offered | (result if isinstance(result, dict) else {})
-        if conditions.Snapshot(after.get("latents")).same(latents):  # so a callback that only reads costs no host sync
+        if Snapshot(after.get("latents")).same(latents):  # so a callback that only reads costs no host sync
             before.pop("latents", None)
         for name, tensor in before.items():
-            if _differs(after.get(name), tensor, LATENT_EDIT if name == "latents" else 0):
-                self.clear_history(f"a callback changes `{name}`")
+            rows = _edited_rows(after.get(name), tensor, LATENT_EDIT if name == "latents" else 0, self.samples)
+            if rows.any():
+                self.clear_history(f"a callback changes `{name}`", rows)
         return result
 
 
-def _differs(now: object, before: torch.Tensor, tolerance: float) -> bool:
+def _level(timestep: torch.Tensor | float | None) -> float:
+    return 0.0 if timestep is None else float(torch.as_tensor(timestep).max())
+
+
+def _time_tensors(call: Call) -> list[Snapshot]:
+    return [snapshot for snapshot in time_of(call) if torch.is_tensor(snapshot.value)]
+
+
+def _edited_rows(now: object, before: torch.Tensor, tolerance: float, samples: int) -> torch.Tensor:
+    """A mask, on the host, of the rows that have moved by over that share of their norm. No batch is one row."""
     if not isinstance(now, torch.Tensor) or now.shape != before.shape:
-        return True
-    return bool((now.to(before.device).float() - before.float()).norm() > tolerance * before.float().norm())
+        return torch.tensor([True], device="cpu")
+    rows = len(before) if samples > 1 and before.ndim > 1 and len(before) % samples == 0 else 1
+    after, before = (each.to(before.device).float().reshape(rows, -1) for each in (now, before))
+    return ((after - before).norm(dim=1) > tolerance * before.norm(dim=1)).cpu()

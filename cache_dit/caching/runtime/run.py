@@ -9,8 +9,10 @@ import torch
 from torch.nn import Module
 
 from cache_dit import hooks, trees
+from cache_dit.caching.runtime import counters
 from cache_dit.caching.runtime.conditions import Conditions
-from cache_dit.caching.runtime.stats import CacheStats
+from cache_dit.caching.runtime.stats import CacheStats, counted
+from cache_dit.caching.runtime.tracker import Tracker
 from cache_dit.hooks import Call
 from cache_dit.logger import Notes
 from cache_dit.models import internals
@@ -28,6 +30,10 @@ class Branch:
     position: int
     conditions: Conditions
     memory: dict[Any, Any] = field(default_factory=dict)  # the cache's; emptied when it no longer applies
+
+    @property
+    def nbytes(self) -> int:
+        return sum(item.nbytes for item in self.memory.values())
 
 
 class Cache:
@@ -52,6 +58,10 @@ class Cache:
         """Given the model's output after CFG, return what `scheduler.step` should get in its place."""
         return output
 
+    def fork(self) -> "Cache":
+        """A copy that goes on by itself, for samples that were edited. Not needed if it `stores_activations`."""
+        raise NotImplementedError
+
     def restart(self) -> None:
         """A denoising loop has ended: free its tensors."""
 
@@ -72,7 +82,7 @@ class Policy(Protocol):
     def start(self, run: "Run") -> Cache: ...
 
 
-class Run:
+class Run(Tracker[Branch]):
     """Sorts model calls into steps and branches. Subclasses know where a step ends."""
 
     steps: int | None = None  # in the current loop, once known
@@ -80,17 +90,18 @@ class Run:
     usual_calls = 4  # a first step's further calls store nothing: they may be an unseen loop, and fill the memory
 
     def __init__(self, policy: Policy, notes: Notes) -> None:
-        self.step = 0  # within the current loop
-        self.calls: list[Branch] = []  # within the current step
+        super().__init__()  # its `step` counts within the current loop
         self.branches: dict[tuple[str, int], Branch] = {}
-        self.exact = False
-        self.notes = Notes(notes)
-        self.warn_once = self.notes.warn_once
+        self.exact = False  # whether the rest runs uncached
+        self.notes, self.warn_once = notes, notes.warn_once  # the run's own
         self._earlier_steps = 0
         self._invalidated: str | None = None  # what made the history useless in this step
         self._invalid_steps = 0  # such steps in a row
         self._work: dict[str, list[tuple[int, float]]] = defaultdict(list)
         self._peak: dict[str, int] = defaultdict(int)
+        self._skipped: set[str] = set()  # the models that have skipped some work
+        self._searched: set[str] = set()  # those of them whose hooks and processors have been searched for counts
+        self._trainable: dict[str, bool] = {}
         self.cache = policy.start(self)
 
     @property
@@ -111,11 +122,8 @@ class Run:
 
     def call(self, model: str, call: Call) -> object:
         self.advance(call)
-        latents = next(iter(trees.tensors(call.arguments).values()), None) if torch.is_grad_enabled() else None
-        if latents is not None and latents.requires_grad:
-            self.fall_back("the latents need gradients, which a skipped call does not have")
         if model not in self._work and (other := internals.diffusers_cache(call.target)):
-            self.fall_back(f"the {model} has been given diffusers' own {other}")
+            self.fall_back("other_cache", f"the {model} has been given diffusers' own {other}; turn one of the two off")
         branch = self._branch(model, call)
         route = getattr(hooks.attached(trees.unwrapped(call.target), hooks.HookOrder.PARALLEL), "route", None)
         if route and branch and self.cache.stores_activations:  # under `cfg_size`, other ranks may have this branch
@@ -123,13 +131,19 @@ class Run:
         return self._call(model, call, branch)
 
     def _call(self, model: str, call: Call, branch: Branch | None) -> object:
-        output, work = self.cache.call(call, branch) if branch else (call(), 1.0)
+        searching = model in self._skipped and model not in self._searched
+        made = counters.watching(call, self.warn_once) if searching else call
+        output, work = self.cache.call(made, branch) if branch else (call(), 1.0)
+        if work < 1:
+            self._skipped.add(model)
+        elif searching:
+            self._searched.add(model)
         if branch and work:
             self._drop(branch, branch.conditions.written(call))
             if branch.position >= self.usual_calls and not self.total_steps:
                 branch.memory.clear()
         self._work[model].append((self.reported_step, work))
-        held = sum(item.nbytes for b in self.branches.values() if b.model == model for item in b.memory.values())
+        held = sum(each.nbytes for each in self.branches.values() if each.model == model)
         self._peak[model] = max(self._peak[model], held + self.cache.nbytes())
         return output
 
@@ -141,31 +155,57 @@ class Run:
     def _branch(self, model: str, call: Call, is_controlnet: bool = False) -> Branch | None:
         position = self.position_of(model)
         if position >= MAX_CALLS:
-            self.fall_back(f"the {model} is called over {MAX_CALLS} times in what seems to be one step")
+            self.fall_back(
+                "too_many_calls",
+                f"the {model} is called over {MAX_CALLS} times in what seems to be one step; batch those calls",
+            )
+        if torch.is_grad_enabled() and not self.exact and self._needs_gradients(model, call):
+            self.fall_back(
+                "gradients",
+                f"the {model}'s inputs or weights need gradients, which a skipped call does not have; if you need"
+                " none, use torch.no_grad()",
+            )
         if self.exact:
             return None
-        branch = self.branches.setdefault((model, position), Branch(model, position, Conditions(self.fixed_prompt)))
+        if (branch := self.branches.get((model, position))) is None:
+            branch = self.branches[model, position] = Branch(model, position, Conditions(self.fixed_prompt))
         change = branch.conditions.update(call)
-        self._drop(branch, change)
+        self._drop(branch, change, branch.conditions.rows)
         if change and is_controlnet:
-            self.clear_history()
+            self.clear_history(rows=branch.conditions.rows)
         self.calls.append(branch)
         return branch
 
-    def _drop(self, branch: Branch, reason: str | None) -> None:
+    def _needs_gradients(self, model: str, call: Call) -> bool:
+        if model not in self._trainable:
+            self._trainable[model] = any(weight.requires_grad for weight in call.target.parameters())
+        return self._trainable[model] or any(each.requires_grad for each in trees.tensors(call.arguments).values())
+
+    def _drop(self, branch: Branch, reason: str | None, rows: torch.Tensor | None = None) -> None:
         if reason:
-            branch.memory.clear()
+            self.forget([branch], rows)
             self._invalidated = self._invalidated or f"the {branch.model} has to run when {reason}"
 
+    def clear_history(self, reason: str | None = None, rows: torch.Tensor | None = None) -> None:
+        """The model, its conditioning or its latents have changed, so nothing stored may be used."""
+        self._invalidated = self._invalidated or (reason and f"the model has to run when {reason}")
+        self.forget(list(self.branches.values()), rows)
+
+    def forget(self, branches: Sequence[Branch], rows: torch.Tensor | None = None) -> None:
+        """Drop what these branches hold: at least for the `rows` of the batch that this mask picks, or for all."""
+        for branch in branches:
+            branch.memory.clear()
+
     def next_step(self) -> None:
-        for branch in self.branches.values():
-            if branch not in self.calls:
-                branch.memory.clear()
+        self.forget([branch for branch in self.branches.values() if branch not in self.calls])
         self._invalid_steps = self._invalid_steps + 1 if self._invalidated else 0
         if self._invalid_steps == PATIENCE:
-            self.warn_once(f"Little is skipped: {self._invalidated}, which happens at every step.")
+            self.warn_once(
+                "conditioning_changes",
+                f"Little is skipped: {self._invalidated}, which happens at every step. Change it less often.",
+            )
         self._invalidated = None
-        self.step, self.calls = self.step + 1, []
+        super().next_step()
 
     def restart(self) -> None:
         """End the current loop, and keep only its statistics."""
@@ -180,12 +220,6 @@ class Run:
                 self._work[model] += [(step, share) for _, share in work]
         self._earlier_steps = len(runs)
 
-    def clear_history(self, reason: str | None = None) -> None:
-        """The model or its conditioning has changed, so nothing stored may be used."""
-        self._invalidated = self._invalidated or (reason and f"the model has to run when {reason}")
-        for branch in self.branches.values():
-            branch.memory.clear()
-
     def fall_back(self, code: str, reason: str | None = None) -> None:
         """Run the rest uncached, and warn once with the reason."""
         code, reason = ("other", code) if reason is None else (code, reason)
@@ -195,21 +229,6 @@ class Run:
             self.warn_once(code, f"Running without the cache: {reason}.")
 
     def report(self, model: str) -> list[CacheStats]:
-        work = self._work[model]
-        steps = sorted({step for step, _ in work})
-        saved = {step for step, share in work if share < 1}
-        stats = CacheStats(
-            name=model,
-            steps=len(steps),
-            computed_steps=[step for step in steps if step not in saved],
-            cached_steps=sorted(saved),
-            accumulated_cached_steps=len(saved),
-            accumulated_executed_steps=len(steps),
-            accumulated_transformer_executed_steps=len(work),
-            calls=len(work),
-            work=sum(share for _, share in work),
-            bytes_held=self._peak[model],
-            notes=list(self.notes.codes),
-            reasons=list(self.notes.codes.values()),
-        )
+        stats = counted(model, self._work[model], self.notes)
+        stats.bytes_held = self._peak[model]
         return self.cache.report(model, stats)

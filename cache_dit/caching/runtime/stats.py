@@ -8,7 +8,7 @@ import statistics
 import textwrap
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch.nn import Module
 
 from cache_dit import trees
+from cache_dit.logger import Notes
 
 
 @dataclass
@@ -92,6 +93,24 @@ class CacheStats:
         return "\n".join([head, *lines])
 
 
+def counted(name: str, work: Sequence[tuple[int, float]], notes: Notes) -> CacheStats:
+    """The statistics of a run. `work` has each call's step, and the share of that call that was computed."""
+    steps, saved = {step for step, _ in work}, {step for step, share in work if share < 1}
+    return CacheStats(
+        name=name,
+        steps=len(steps),
+        computed_steps=sorted(steps - saved),
+        cached_steps=sorted(saved),
+        accumulated_cached_steps=len(saved),
+        accumulated_executed_steps=len(steps),
+        accumulated_transformer_executed_steps=len(work),
+        calls=len(work),
+        work=sum(share for _, share in work),
+        notes=list(notes.codes),
+        reasons=list(notes.codes.values()),
+    )
+
+
 def _plain(value: object) -> object:
     if isinstance(value, torch.Tensor | np.ndarray | np.generic):
         value = value.tolist()
@@ -140,8 +159,8 @@ class Latest:
         return self._own.get(callers()[-1], self._anyones)()
 
 
-# Each model's latest run, also one made through a pipeline. The table leaves the model itself untouched.
-by_model: weakref.WeakKeyDictionary[Module, Callable[[], list[CacheStats]]] = weakref.WeakKeyDictionary()
+# Each model's latest runs, also those made through a pipeline. The table leaves the model itself untouched.
+by_model: weakref.WeakKeyDictionary[Module, Latest] = weakref.WeakKeyDictionary()
 
 
 def _spread(values: list[float]) -> str:

@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from cache_dit import trees
-from cache_dit.caching.runtime.fingerprint import TIE, Fingerprint
+from cache_dit.caching.bare.fingerprint import TIE, Fingerprint
 from cache_dit.caching.runtime.run import MAX_CALLS
 from cache_dit.hooks import Call
 
 
-class FalseStart:
+class WarmupCall:
     def __init__(self) -> None:
         self._kept: list[tuple[Fingerprint, Any, Any]] = []  # with copies of the call's args and kwargs
 

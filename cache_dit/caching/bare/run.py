@@ -1,0 +1,70 @@
+"""What a bare model's calls show of its loop: where a generation ends, and which samples the loop has edited."""
+
+import math
+from collections import deque
+
+import numpy as np
+import torch
+
+from cache_dit.caching.bare.fingerprint import Fingerprint
+from cache_dit.caching.runtime.cohorts import BatchRun
+from cache_dit.caching.runtime.pipeline_run import LATENT_EDIT
+from cache_dit.caching.runtime.run import MAX_CALLS, Policy
+from cache_dit.hooks import Call
+from cache_dit.logger import Notes
+
+BARE = "transformer"  # a bare model's name in runs and statistics
+_LEAP = 3  # a solver moves a sample less than so many times as far as in the two steps before
+
+
+class BareRun(BatchRun):
+    """Within a generation, time runs one way, and each step's latents continue those of the step before."""
+
+    time: float | None
+
+    def __init__(self, policy: Policy, notes: Notes) -> None:
+        self.finished = False
+        self.latest: deque[Fingerprint] = deque(maxlen=4 * MAX_CALLS)  # the calls at the current time
+        self._strides: deque[np.ndarray] = deque(maxlen=2)  # how far each sample has moved in the last steps
+        super().__init__(policy, notes)
+
+    def ends_before(self, call: Call, now: Fingerprint) -> bool:
+        """Whether this call begins another generation."""
+        raise NotImplementedError
+
+    def answer(self, call: Call, now: Fingerprint) -> object:
+        """Place the call in its step and branch, and compute or skip it."""
+        if now.mixed_samples and not self.cache.counts_calls:
+            self.fall_back(
+                "mixed_timesteps",
+                "the samples of a batch are at different timesteps; give each request's scheduler to"
+                " cache_dit.wrap_scheduler instead",
+            )
+        if self.see(now.time):
+            self.latest.clear()
+        self.latest.append(now)
+        return self.call(BARE, call)
+
+    def reverses(self, now: Fingerprint) -> bool:
+        move = self.move_to(now.time)
+        if move > 0 and not self.direction and now.time and self.time:  # what came before may have had one step
+            return now.time > 2 * self.time or any(not now.distance(call) for call in self.latest)
+        return move * self.direction < 0
+
+    def jumps(self, now: Fingerprint) -> bool:
+        """Whether the time moves on, but the latents of all samples are new."""
+        return bool(self.move_to(now.time)) and not any(now.related(call).any() for call in self.latest)
+
+    def find_edits(self, now: Fingerprint, replaced: np.ndarray | bool = False) -> np.ndarray | bool:
+        """At a step's first call: forget the samples that have leapt since the last step, or were `replaced`."""
+        moves = [now.moves(call) for call in self.latest if call.latents[0] == now.latents[0]]
+        if not moves:
+            self._strides.clear()
+            return False
+        move = np.min(moves, axis=0)
+        usual = np.max(self._strides, axis=0) if self._strides else np.inf
+        edited = replaced | (move > np.maximum(LATENT_EDIT / math.sqrt(2), _LEAP * usual))
+        self._strides.append(np.where(edited, np.minimum(usual, move), move))
+        if edited.any():
+            self.clear_history("the loop edits its latents", torch.from_numpy(edited))
+        return edited

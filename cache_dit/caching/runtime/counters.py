@@ -1,0 +1,123 @@
+"""Notice a user's processors and hooks that count the model's calls, and so fall behind when calls are skipped."""
+
+import dis
+import functools
+import gc
+import inspect
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from types import CodeType, SimpleNamespace
+
+import torch
+from torch.nn import Module
+
+from cache_dit import trees
+from cache_dit.hooks import Call
+from cache_dit.logger import Warn
+from cache_dit.models import internals
+
+_LIBRARIES = {*sys.stdlib_module_names, "accelerate", "cache_dit", "diffusers", "numpy", "peft", "torch", "torchao"}
+_DEEPEST, _MOST_ITEMS = 5, 64  # how far the search goes from a processor or hook, and into one container
+
+
+def watching(call: Call, warn_once: Warn) -> Call:
+    """`call`, with a warning if a processor or hook of the user's holds a number that the call changes."""
+
+    def proceed(*args: object, **kwargs: object) -> object:
+        found = _foreign_code(call.target)
+        before = _counts(found)
+        output = call.proceed(*args, **kwargs)
+        for (code, _), earlier, now in zip(found, before, _counts(found), strict=True):
+            if earlier != now:
+                name = getattr(_function(code), "__qualname__", type(code).__name__)
+                warn_once(
+                    "counts_calls",
+                    f"{name} seems to count its calls, and skipped calls do not reach it. If it tells the step by that"
+                    " count, it acts at the wrong steps: have it read the timestep, or use speedup=1.",
+                )
+                break
+        return output
+
+    return replace(call, proceed=proceed)
+
+
+def _foreign_code(model: Module) -> list[tuple[object, Module]]:
+    """The user's processors, hooks and replaced `forward`s in `model`, each with the module that it is on."""
+    found = [(hook, model) for table in internals.hook_tables(None) for hook in table.values()]
+    for part in trees.submodules(model):
+        before, after = internals.hook_tables(part)
+        own = vars(part)
+        if processor := own.get("processor") or internals.child_table(part).get("processor"):
+            found.append((processor, part))
+        if before or after or "forward" in own:
+            found += [(code, part) for code in (*before.values(), *after.values(), *internals.wrapped_forwards(part))]
+    return [(code, part) for code, part in found if _is_foreign(code) and not _only_counts(code)]
+
+
+def _counts(found: list[tuple[object, Module]]) -> list[list[object]]:
+    """For each, the numbers and the lengths of the lists that it or its module holds, directly or not."""
+    seen: set[int] = set()
+    return [[*_numbers(code, seen, _DEEPEST), *_numbers(part, seen, 1)] for code, part in found]
+
+
+def _numbers(value: object, seen: set[int], depth: int) -> Iterator[object]:
+    if isinstance(value, int | float | itertools.count) and not isinstance(value, bool):
+        yield repr(value)
+    elif isinstance(value, torch.Tensor):
+        yield from [id(value), internals.write_count(value)] * (value.numel() == 1)
+    elif depth and id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, list | deque | dict | set):
+            yield len(value)
+        for item in _held(value):
+            yield from _numbers(item, seen, depth - 1)
+
+
+def _held(value: object) -> list[object]:
+    """What a container, a function or an object refers to. A library's objects are not entered, nor are submodules."""
+    if isinstance(value, list | tuple | deque | dict):
+        return list(itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if isinstance(value, Module):
+        own = [item for name, item in vars(value).items() if name[0] != "_" or isinstance(item, int | float)]
+        return [*own, *value.buffers(recurse=False), type(value)]
+    if inspect.isfunction(value) and _is_foreign(value):
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        cells = gc.get_referents(*value.__closure__ or ())  # `cell_contents` raises for an empty one
+        return [*cells, *named, *(value.__defaults__ or ()), *vars(value).values()]
+    if isinstance(value, type):
+        return [item for cls in filter(_is_foreign, value.__mro__) for item in list(vars(cls).values())]
+    if not _is_foreign(value) and not isinstance(value, SimpleNamespace):
+        return []
+    slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+    return [*getattr(value, "__dict__", {}).values(), *slots, type(value)]
+
+
+def _function(code: object) -> object:
+    return code.func if isinstance(code, functools.partial) else getattr(code, "__func__", code)
+
+
+def _is_foreign(code: object) -> bool:
+    code = _function(code) if callable(code) else code
+    if inspect.isfunction(code):  # `functools.wraps` copies another's `__module__`
+        return code.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    return (code if isinstance(code, type) else type(code)).__module__.partition(".")[0] not in _LIBRARIES
+
+
+def _only_counts(code: object) -> bool:
+    """Whether it is a mere meter: it adds to a count, and neither branches nor reads its arguments."""
+    return inspect.isfunction(function := _function(code)) and _only_adds(function.__code__)
+
+
+@functools.lru_cache(256)
+def _only_adds(code: CodeType) -> bool:
+    steps = list(dis.get_instructions(code))
+    adds = "append" in code.co_names or any(step.opname == "INPLACE_ADD" or step.argrepr == "+=" for step in steps)
+    reads = any("LOAD_FAST" in step.opname and step.argval != "self" for step in steps)
+    return adds and not reads and not any("JUMP" in step.opname for step in steps)
