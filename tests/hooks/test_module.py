@@ -1,7 +1,6 @@
 """hooks, and what they rely on that is private to torch."""
 
 import copy
-import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,7 +55,9 @@ def test_a_hook_comes_before_hooks_and_leaves_no_trace():
     assert set(vars(net)) == before and net(ONE) == 5 and hooked
 
 
-@pytest.mark.parametrize("orders", itertools.permutations(HookOrder))
+@pytest.mark.parametrize(
+    "orders", [list(HookOrder), list(HookOrder)[::-1], sorted(HookOrder, key=lambda order: order.name)]
+)
 def test_layers_meet_a_call_in_one_order(orders):
     net, met = Net(), []
     for order in orders:

@@ -14,7 +14,7 @@ from cache_dit.hooks import Call
 from cache_dit.logger import Notes
 
 BARE = "transformer"  # a bare model's name in runs and statistics
-_LEAP = 3  # a solver moves a sample less than so many times as far as in the two steps before
+_LEAP, _RECORD = 3, 1.5  # no solver moves a sample so many times as far as in the last two steps, and as in any
 
 
 class BareRun(BatchRun):
@@ -25,7 +25,7 @@ class BareRun(BatchRun):
     def __init__(self, policy: Policy, notes: Notes) -> None:
         self.finished = False
         self.latest: deque[Fingerprint] = deque(maxlen=4 * MAX_CALLS)  # the calls at the current time
-        self._strides: deque[np.ndarray] = deque(maxlen=2)  # how far each sample has moved in the last steps
+        self._strides: list[np.ndarray] = []  # how far each sample has moved in each step
         super().__init__(policy, notes)
 
     def ends_before(self, call: Call, now: Fingerprint) -> bool:
@@ -62,9 +62,11 @@ class BareRun(BatchRun):
             self._strides.clear()
             return False
         move = np.min(moves, axis=0)
-        usual = np.max(self._strides, axis=0) if self._strides else np.inf
-        edited = replaced | (move > np.maximum(LATENT_EDIT / math.sqrt(2), _LEAP * usual))
-        self._strides.append(np.where(edited, np.minimum(usual, move), move))
+        edited = replaced | (move > LATENT_EDIT / math.sqrt(2))
+        if edited.any():
+            strides = np.array(self._strides or [move])
+            edited = replaced | (edited & (move > _LEAP * strides[-2:].max(0)) & (move > _RECORD * strides.max(0)))
+        self._strides.append(np.where(edited, self._strides[-1] if self._strides else 0, move))
         if edited.any():
             self.clear_history("the loop edits its latents", torch.from_numpy(edited))
         return edited
