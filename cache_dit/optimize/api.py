@@ -1,0 +1,178 @@
+"""Put compilation, quantisation and an attention backend on a pipeline or a model, and take them off again."""
+
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch.nn import Module
+
+from cache_dit import hooks, trees
+from cache_dit.models import pipelines
+from cache_dit.models.protocols import Target
+from cache_dit.optimize import attention, compilation, kernels, quant_types, quantization
+from cache_dit.optimize.compilation import BlockCompiler
+from cache_dit.optimize.config import config_of
+from cache_dit.optimize.state import state_of
+
+_Model = TypeVar("_Model")
+
+
+def check(*, compile: object = None, quantize_config: object = None, attention_backend: object = None) -> None:
+    """Refuse what is wrong for any model."""
+    compilation.options_of(compile)
+    if quantize_config is not None:
+        config_of(quantize_config)
+    if attention_backend is not None:
+        attention.name_of(attention_backend)
+
+
+class _Changes:
+    """What some settings do to a target. Making it refuses what must be refused, and changes nothing."""
+
+    def __init__(
+        self, target: Target, compile: object = None, quantize_config: object = None, attention_backend: object = None
+    ) -> None:
+        self.compilers: dict[Module, BlockCompiler | None] = {}
+        self.backends: dict[Module, attention.BackendChoice | None] = {}
+        if compile is not None:
+            self.compilers = _compilers(target, compilation.options_of(compile))
+        if attention_backend is not None:
+            name = attention.name_of(attention_backend)
+            self.backends = {model: _backend(model, name) for model in _denoisers(target)}
+        self.jobs = [] if quantize_config is None else quantization.jobs(target, config_of(quantize_config))
+        self.denoisers = _denoisers(target) if self.jobs else []
+
+    def apply(self) -> None:
+        for job in self.jobs:
+            job.run()
+        self.install()
+
+    def install(self) -> None:
+        _install(self.compilers, self.backends)
+        for job in self.jobs:
+            if job.model in self.denoisers:  # a text encoder is quantised for its memory
+                job.warn_if_slow(any(map(hooks.graph_of, trees.submodules(job.model))))
+
+
+def prepare(
+    target: Target, *, compile: object = None, quantize_config: object = None, attention_backend: object = None
+) -> Callable[[], None]:
+    """Refuse what must be refused, and return a function that applies the rest.
+
+    None leaves a thing as it is, and `compile=False` turns compilation off.
+    """
+    return _Changes(target, compile, quantize_config, attention_backend).apply
+
+
+def quantize(module: _Model, quantize_config: object = None, **kwargs: object) -> _Model:
+    """Quantise a model, or a pipeline's transformers, in place and for good, and return it.
+
+    `quantize_config` is a type's name, a `QuantizeConfig` or a torchao config. Keywords set fields of the config.
+    """
+    config = config_of({} if quantize_config is None else quantize_config).update(**kwargs)
+    prepare(module, quantize_config=config)()  # type: ignore[arg-type]
+    return module
+
+
+def undo(target: Target) -> None:
+    """Take compilation and the attention backend off. Quantised weights stay."""
+    _install(dict.fromkeys(_models(target)), dict.fromkeys(_models(target)))
+
+
+@contextmanager
+def temporarily(
+    target: Target, *, compile: object = None, quantize_config: object = None, attention_backend: object = None
+) -> Iterator[None]:
+    """Inside, exactly these are on, beside weights that were quantised before. Afterwards all is as it was."""
+    changes = _Changes(target, False if compile is None else compile, quantize_config, attention_backend)
+    states = {model: state_of(model) for model in _models(target)}
+    changes.backends = dict.fromkeys(states) | changes.backends
+    with ExitStack() as stack:
+        compilers = {model: state.compiler for model, state in states.items()}
+        stack.callback(_install, compilers, {model: state.backend for model, state in states.items()})
+        for job in changes.jobs:
+            stack.enter_context(job.temporarily())
+        changes.install()
+        yield
+
+
+def applied(target: Target) -> dict[str, Any]:
+    """What is on, in plain JSON, under the names of `prepare`'s keywords. "auto" gives its choice once it has one."""
+    found: dict[str, Any] = {}
+    for state in map(state_of, reversed(_denoisers(target))):
+        if state.compiler:
+            found["compile"] = quantization.plain(state.compiler.options) or True
+        if state.backend:
+            found["attention_backend"] = state.backend.name
+    denoisers = pipelines.denoisers(target)
+    parts = pipelines.components(target) if pipelines.is_pipeline(target) else denoisers
+    records = {
+        name: record for name, part in parts.items() if (record := quantization.record_of(trees.unwrapped(part)))
+    }
+    if records:
+        first = next(iter(records.values()))
+        alike = records == dict.fromkeys(denoisers, first)
+        found["quantize_config"] = quantization.plain(first if alike else {"components_to_quantize": records})
+    return found
+
+
+def notes(target: Target) -> dict[str, str]:
+    """The code of each warning that has been given about the target's models, by its text."""
+    return {text: code for model in _models(target) for text, code in state_of(model).notes.codes.items()}
+
+
+def available(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
+    """For each of `prepare`'s keywords, a line on what can run here."""
+    try:
+        types = ", ".join(name for name in quant_types.TYPES if not quant_types.why_not(name, device, dtype))
+    except ImportError as error:
+        types = str(error)
+    x = torch.ones(1, 2, 16, 64, device=device, dtype=dtype)
+    sample = kernels.AttentionSample(x, x, x, x)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch explains each kernel that does not apply
+        backends = [name for name in kernels.exact_backends() if sample.seconds(name, False) < float("inf")]
+    has_compiler = any(map(shutil.which, ("g++", "clang++", "cl")))
+    return {
+        "compile": "available" if has_compiler else "no C++ compiler is on the PATH, so blocks may run eagerly",
+        "quantize_config": types or f"no type runs in {dtype}",
+        "attention_backend": ", ".join(backends) or "needs diffusers 0.35 or later",
+    }
+
+
+def _denoisers(target: Target) -> list[Module]:
+    return list(dict.fromkeys(map(trees.unwrapped, pipelines.denoisers(target).values())))
+
+
+def _models(target: Target) -> list[Module]:
+    parts = pipelines.components(target).values() if pipelines.is_pipeline(target) else ()
+    return list(dict.fromkeys([*_denoisers(target), *map(trees.unwrapped, parts)]))
+
+
+def _compilers(target: Target, options: compilation.Options | None) -> dict[Module, BlockCompiler | None]:
+    if options is None:
+        return dict.fromkeys(_models(target))
+    found: dict[Module, BlockCompiler | None] = {}
+    for model in _denoisers(target):
+        found[model] = BlockCompiler(compilation.repeated_blocks(model), options, state_of(model).notes)
+    for vae in compilation.image_vaes(target):
+        found[vae] = BlockCompiler([vae.get_submodule("decoder")], options, state_of(vae).notes, gpu_only=True)
+    return found
+
+
+def _backend(model: Module, name: str) -> attention.BackendChoice:
+    """Asking for "auto" again keeps what it has measured."""
+    current = state_of(model).backend
+    return current if current and current.asked == name else attention.BackendChoice(model, name)
+
+
+def _install(
+    compilers: dict[Module, BlockCompiler | None], backends: dict[Module, attention.BackendChoice | None]
+) -> None:
+    for model, backend in backends.items():
+        attention.install(model, backend)
+    for model, compiler in compilers.items():
+        compilation.install(model, compiler)

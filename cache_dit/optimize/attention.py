@@ -1,0 +1,183 @@
+"""Give one model an attention backend: a named one, or the fastest exact one. diffusers' global backend stays."""
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from cache_dit import checks, hooks, trees
+from cache_dit.hooks import Call, HookOrder
+from cache_dit.models import conventions, internals
+from cache_dit.optimize import compilation, kernels, outliers, trial
+from cache_dit.optimize.kernels import AttentionSample
+from cache_dit.optimize.state import set_check, state_of
+
+AUTO, DEFAULT = "auto", "native"
+_ALIASES = {"_sdpa_cudnn": "_native_cudnn", "sage3": "sage_blackwell_hub"}  # cache-dit's names
+_LEAST_GAIN = 1.03  # below which the timer's noise would decide
+
+
+def name_of(setting: object) -> str:
+    """diffusers' name for a backend."""
+    if not isinstance(setting, str):
+        raise TypeError(f"attention_backend must be a name, such as 'auto' or 'flash'; got {setting!r:.80}")
+    name = _ALIASES.get(setting.lower(), setting.lower())
+    if name not in (AUTO, DEFAULT):
+        if not kernels.table():
+            raise ValueError(f"attention_backend={setting!r} needs diffusers 0.35 or later")
+        checks.known("attention_backend", [name], [AUTO, *kernels.table()], ValueError)
+    return name
+
+
+class BackendChoice:
+    """One model's choice. Making it refuses what must be refused, and changes nothing."""
+
+    def __init__(self, model: Module, name: str) -> None:
+        if name not in (AUTO, DEFAULT):
+            _check_named(model, name)
+        self.asked = self.name = name
+        self.replaced: list[tuple[object, object]] = []
+        self.given: object = None
+        self.chosen_for: tuple[object, ...] | None = None
+        self.may_mask = False
+
+    def put_on(self, model: Module) -> None:
+        owners = _blocks(model) if self.asked == AUTO else [model]  # only what is timed is changed
+        found = {id(each): each for owner in owners for each in trial.processors(owner)}.values()
+        able = [each for each in found if hasattr(each, internals.ATTENTION_BACKEND)]
+        self.replaced = [(each, vars(each).get(internals.ATTENTION_BACKEND)) for each in able]
+        if not able:
+            if self.asked not in (AUTO, DEFAULT):
+                state_of(model).notes.warn_once(
+                    "no_attention_backend",
+                    f"attention_backend={self.asked!r} has no effect: {type(model).__name__}'s attention processors"
+                    " call torch themselves.",
+                )
+            self.name = DEFAULT
+            return
+        self._use(self.name)
+        if self.asked == AUTO:
+            set_check(model, "attention", self._choose)
+        elif kernels.is_lossy(self.name):
+            set_check(model, "attention", self._check_lossy)
+
+    def take_off(self, model: Module) -> None:
+        set_check(model, "attention", None)
+        for processor, before in self.replaced:
+            if vars(processor).get(internals.ATTENTION_BACKEND) is self.given:  # else the user has set another since
+                del vars(processor)[internals.ATTENTION_BACKEND]
+                if before is not None:
+                    vars(processor)[internals.ATTENTION_BACKEND] = before
+
+    def _use(self, name: str) -> None:
+        self.name, self.given = name, kernels.table()[DEFAULT if name == AUTO else name]
+        for processor, _ in self.replaced:
+            vars(processor)[internals.ATTENTION_BACKEND] = self.given
+
+    def _choose(self, call: Call) -> None:
+        """Time the backends on the first block's attentions. Only what may rule the winner out repeats that."""
+        model, tensors = call.target, trees.tensors(call.arguments)
+        parallel: Any = hooks.attached(model, HookOrder.PARALLEL)
+        # A model makes a mask from an argument that is one, or from a list of prompts whose lengths may differ.
+        lists = any(isinstance(value, list) and len(value) > 1 for value in call.arguments.values())
+        self.may_mask |= lists or any(conventions.matches("mask", key) for path in tensors for key in path)
+        first = next(iter(tensors.values()), torch.empty(0))
+        situation = first.device, first.dtype, self.may_mask, id(parallel)
+        if situation == self.chosen_for:
+            return
+        self._use(DEFAULT)
+        names = [name for name in kernels.exact_backends() if _suits_parallelism(model, parallel, name)]
+        seconds = dict.fromkeys(names, 0.0)
+
+        def see(sample: AttentionSample) -> None:
+            for name in names:
+                if seconds[name] < math.inf:
+                    seconds[name] += sample.seconds(name, self.may_mask)
+
+        def first_block(inner: Call) -> None:
+            _watch(see, inner)
+            raise trial.SeenEnough
+
+        if failure := trial.run(call, dict.fromkeys(_blocks(model), first_block)):
+            seconds = dict.fromkeys(names, math.inf)
+            text = f"{type(model).__name__} keeps the default attention backend, as none could be timed ({failure})."
+            state_of(model).notes.warn_once("trial_failed", text)
+        if parallel:
+            seconds = _slowest_of_ranks(parallel, seconds)
+        best = min(seconds, key=seconds.__getitem__)
+        self._use(best if seconds[best] * _LEAST_GAIN < seconds[DEFAULT] else DEFAULT)
+        self.chosen_for = situation
+
+    def _check_lossy(self, call: Call) -> None:
+        """Compare the backend with the default in every attention of the first call. Some models overflow its range."""
+        model, name, errors = call.target, self.name, [0.0]
+        set_check(model, "attention", None)
+        self._use(DEFAULT)
+        watch = functools.partial(_watch, lambda sample: errors.append(sample.error(name)))
+        failure = trial.run(call, {model: watch})
+        self._use(name)
+        notes, owner = state_of(model).notes, type(model).__name__
+        if max(errors) > outliers.TOLERANCE:
+            notes.warn_once(
+                "lossy_attention",
+                f"attention_backend={name!r} errs by up to {max(errors):.0%} in {owner}, so the result may be black or"
+                " noise; use 'auto'.",
+            )
+        elif failure:
+            notes.warn_once("trial_failed", f"attention_backend={name!r} was not checked on {owner} ({failure}).")
+
+
+def install(model: Module, backend: BackendChoice | None) -> None:
+    state = state_of(model)
+    if state.backend:
+        state.backend.take_off(model)
+    state.backend = backend
+    if backend:
+        backend.put_on(model)
+
+
+def _check_named(model: Module, name: str) -> None:
+    if not hasattr(model, "set_attention_backend"):
+        raise ValueError(
+            f"attention_backend={name!r} needs a model of diffusers 0.35 or later;"
+            f" this {type(model).__name__} has no set_attention_backend"
+        )
+    if not _suits_parallelism(model, None, name):
+        raise ValueError(f"attention_backend={name!r} does not work with diffusers' own context parallelism")
+    try:
+        internals.load_attention_backend(name)
+    except RuntimeError as error:
+        raise ValueError(f"attention_backend={name!r} cannot be used: {error}") from None
+
+
+def _blocks(model: Module) -> list[Module]:
+    with suppress(ValueError):
+        return compilation.repeated_blocks(model)
+    return []
+
+
+def _watch(see: Callable[[AttentionSample], None], call: Call) -> object:
+    with trial.Watch(internals.TORCH_SDPA, lambda *args, **kwargs: see(AttentionSample(*args, **kwargs))):
+        return call()
+
+
+def _suits_parallelism(model: Module, parallel: Any, name: str) -> bool:
+    """Ring attention needs each query's log-sum-exp, which only torch's own kernels are sure to give."""
+    config = parallel and parallel.config
+    native = getattr(model, internals.PARALLEL_CONFIG, None) is not None or (config and config.backend == "native")
+    if name == DEFAULT or not (native or config):
+        return True
+    if native and not internals.supports_context_parallel(name):
+        return False
+    return not (config and (config.ring_size or 1) > 1) or name.startswith("_native")
+
+
+def _slowest_of_ranks(parallel: Any, seconds: dict[str, float]) -> dict[str, float]:
+    """The ranks must agree. Each gives a time for every backend that diffusers knows, installed there or not."""
+    names = list(kernels.table())
+    mine = torch.tensor([seconds.get(name, math.inf) for name in names], device=parallel.group.device)
+    return dict(zip(names, parallel.group.all_gather(mine).view(-1, len(names)).amax(0).tolist(), strict=True))

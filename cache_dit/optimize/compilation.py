@@ -1,0 +1,154 @@
+"""Compile a model's repeated blocks, each kind once, and a VAE's decoder."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import Module
+
+from cache_dit import checks, hooks, trees
+from cache_dit.hooks import dynamo
+from cache_dit.logger import Notes
+from cache_dit.models import blocks, conventions, internals, pipelines
+from cache_dit.optimize import lora
+from cache_dit.optimize.state import state_of
+from cache_dit.optimize.trial import first_line
+
+Options = dict[str, Any]
+_WHOLE, _PIECES, _EAGER = range(3)
+
+
+def options_of(setting: object) -> Options | None:
+    """The keywords for `torch.compile` that `compile=` stands for, or None for no compilation."""
+    if setting is None or isinstance(setting, bool):
+        return {} if setting else None
+    if not isinstance(setting, Mapping):
+        raise TypeError(f"compile must be True, False or a dict of torch.compile's keywords; got {setting!r:.80}")
+    checks.known("keyword in compile", setting, list(inspect.signature(torch.compile).parameters)[1:], ValueError)
+    try:
+        dynamo.compiled_call(**setting)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        raise ValueError(f"compile={dict(setting)!r:.80} is refused by torch.compile: {first_line(error)}") from None
+    return dict(setting)
+
+
+def repeated_blocks(model: Module) -> list[Module]:
+    """The blocks that the caches find, and those that the class declares. Of two that are nested, the inner one."""
+    names = internals.repeated_blocks(model)
+    declared = [part for part in trees.submodules(model) if type(part).__name__ in names]
+    try:
+        found = [trees.unwrapped(block) for block in blocks.find_blocks(model)]
+    except ValueError:
+        if not declared:
+            raise
+        found = []
+    both = dict.fromkeys(found + declared)
+    return [block for block in both if not any(part in both for part in trees.submodules(block)[1:])]
+
+
+def image_vaes(target: object) -> list[Module]:
+    """A video VAE's decoder keeps lists of earlier frames, for which it would be compiled over and over."""
+    parts = pipelines.components(target) if pipelines.is_pipeline(target) else {}
+    vaes = [trees.unwrapped(part) for name, part in parts.items() if conventions.matches("vae", name)]
+    with_decoder = [vae for vae in vaes if isinstance(getattr(vae, "decoder", None), Module)]
+    return [vae for vae in with_decoder if not any(isinstance(part, nn.Conv3d) for part in vae.modules())]
+
+
+def reuses_memory(options: Options) -> bool:
+    """Whether a graph may write each run's outputs over the last, as CUDA graphs do."""
+    return uses_cuda_graphs(options) or options.get("backend") not in (None, "inductor", "eager", "aot_eager")
+
+
+def uses_cuda_graphs(options: Options) -> bool:
+    named = options.get("mode") in ("reduce-overhead", "max-autotune") or options.get("backend") == "cudagraphs"
+    return named or bool((options.get("options") or {}).get("triton.cudagraphs")) or dynamo.uses_cuda_graphs()
+
+
+class BlockCompiler:
+    """Compiles some of a model's modules. Twins share their graphs, and a failure, so that none is met twice."""
+
+    def __init__(self, modules: list[Module], options: Options, notes: Notes, gpu_only: bool = False) -> None:
+        self.options, self.notes, self.gpu_only = options, notes, gpu_only
+        self.graphs = [_Graph(module, self) for module in modules]
+        self.calls = [dynamo.compiled_call(**options | {"fullgraph": whole}) for whole in (True, False)]
+        self.levels: dict[type, int] = {}
+
+    def run(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Run `module` as one graph; failing that, in pieces; failing that, eagerly."""
+        parts, kind, failure = trees.submodules(module), type(module), None
+        lora.pass_scales_as_tensors(parts, (args, kwargs))
+        level = self.levels.get(kind, _WHOLE)
+        if level == _WHOLE and (self.options.get("fullgraph") is False or any(map(_is_wrapped, parts))):
+            level = _PIECES
+        while level != _EAGER:
+            try:
+                with dynamo.block_settings(any(map(_has_quantized_weight, parts))):
+                    output = self.calls[level](module, *args, **kwargs)
+                break
+            except dynamo.failures() as error:
+                failure, level = first_line(error), level + 1
+        else:
+            output = internals.plain_call(module)(*args, **kwargs)
+        if failure:  # only now, since bad arguments fail in every way
+            self.levels[kind] = level
+            what = "It runs" if level == _EAGER else "What cannot be compiled runs"
+            self.notes.warn_once(
+                "not_compiled", f"{kind.__name__} did not compile as one graph ({failure}). {what} eagerly."
+            )
+        return trees.map_tensors(lambda _, x: x.clone(), output) if reuses_memory(self.options) else output
+
+
+class _Graph:
+    """What one module's calls run, inside the caches' and parallelism's handlers."""
+
+    def __init__(self, module: Module, compiler: BlockCompiler) -> None:
+        self.module, self.compiler = weakref.ref(module), compiler
+        self.replaced: Callable[..., object] | None = None
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        module = self.module()
+        assert module is not None
+        if torch.compiler.is_compiling() or (self.compiler.gpu_only and not _on_gpu((args, kwargs))):
+            return internals.plain_call(module)(*args, **kwargs)
+        args, kwargs = tuple(map(_canonical, args)), {name: _canonical(x) for name, x in kwargs.items()}
+        return self.compiler.run(module, args, kwargs)
+
+
+def install(model: Module, compiler: BlockCompiler | None) -> None:
+    """Replace the model's compiler. A block that the user had compiled gets that graph back when ours comes off."""
+    state = state_of(model)
+    for graph in state.compiler.graphs if state.compiler else ():
+        if (module := graph.module()) is not None:
+            if hooks.graph_of(module) is graph:
+                hooks.set_graph(module, graph.replaced)
+            lora.restore_scales(trees.submodules(module))
+    state.compiler = compiler
+    for graph in compiler.graphs if compiler else ():
+        if (module := graph.module()) is not None:
+            graph.replaced = hooks.graph_of(module)
+            hooks.set_graph(module, graph)
+
+
+def _canonical(x: object) -> object:
+    """A graph is made for its inputs' strides, and a first block is given tokens laid out otherwise than its twins."""
+    if type(x) is not Tensor or x.ndim != 3 or not x.is_floating_point() or 0 in x.stride():
+        return x
+    if x.stride() == (x.shape[1] * x.shape[2], x.shape[2], 1) and x.nbytes == x.untyped_storage().nbytes():
+        return x if x.requires_grad else x.detach()  # a view's base would be guarded too
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _on_gpu(arguments: object) -> bool:
+    return any(not x.is_cpu for x in trees.tensors(arguments).values())
+
+
+def _is_wrapped(module: Module) -> bool:
+    """Offloading wraps `forward` in code that moves weights, which has to stay outside any graph."""
+    return "forward" in vars(module)
+
+
+def _has_quantized_weight(module: Module) -> bool:
+    return hasattr(internals.weight_table(module).get("weight"), "__tensor_flatten__")

@@ -1,0 +1,61 @@
+"""What the tests of compilation, quantisation and attention share."""
+
+import torch
+
+from benchmarks.models import reference
+from tests.support.cases import load
+
+
+class Graphs:
+    """A backend for torch.compile that counts its graphs and their runs."""
+
+    def __init__(self):
+        torch.compiler.reset()
+        self.made = self.runs = 0
+        self.options = {"backend": self}
+
+    def __call__(self, graph, inputs):
+        self.made += 1
+
+        def run(*args):
+            self.runs += 1
+            return graph(*args)
+
+        return run
+
+
+def short(name="flux"):
+    """A trained pipeline with two blocks of each kind."""
+    pipe = load(name)
+    for stack in pipe.transformer.children():
+        if isinstance(stack, torch.nn.ModuleList):
+            del stack[2:]
+    return pipe
+
+
+def picture(pipe, steps=2, side=32, **call):
+    if not call and side == 32:
+        return reference.generate(pipe, 0, steps)
+    tokens, pooled, *_ = reference.embeddings(0, 1, pipe.transformer.device)
+    call |= {"height": side, "width": side, "output_type": "pt", "generator": torch.Generator().manual_seed(0)}
+    return pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, num_inference_steps=steps, **call).images
+
+
+def load_lora(pipe, name="style", seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    weights = {
+        f"transformer.{path}.lora_{part}.weight": 0.1 * torch.randn(shape, generator=generator)
+        for path, _ in pipe.transformer.named_modules()
+        if path.endswith("to_v")
+        for part, shape in (("A", (2, 64)), ("B", (64, 2)))
+    }
+    pipe.load_lora_weights(weights, adapter_name=name)
+    return pipe
+
+
+def codes(caplog):
+    return [record.reason for record in caplog.records if hasattr(record, "reason")]
+
+
+def close(a, b, tolerance=1e-4):
+    return bool((a - b).abs().max() < tolerance)

@@ -1,0 +1,128 @@
+"""A backend belongs to one model, and "auto" keeps the fastest of those that are right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cache_dit
+from benchmarks.models import reference
+from cache_dit import optimize
+from cache_dit.models import internals
+from cache_dit.optimize import kernels
+from tests.optimize.support import Graphs, close, codes, picture, short
+
+pytestmark = pytest.mark.skipif(not kernels.table(), reason="this diffusers has no attention backends")
+
+
+def backends(pipe):
+    return {
+        internals.attention_backend(part.processor) for part in pipe.transformer.modules() if hasattr(part, "processor")
+    }
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Puts a kernel into diffusers' table, under a name that cannot run on a CPU. A clock counts their `seconds`."""
+    clock, calls = [0.0], []
+    monkeypatch.setattr(kernels, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(internals, "load_attention_backend", lambda name: None)
+
+    def install(name, seconds, spoil=lambda out: out, masks=True):
+        def kernel(query, key, value, attn_mask=None, **_):
+            clock[0] += seconds
+            calls.append((name, query.shape))
+            q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+            return spoil(F.scaled_dot_product_attention(q, k, v, attn_mask if masks else None).transpose(1, 2))
+
+        monkeypatch.setitem(internals.attention_backends(), kernels.table()[name], kernel)
+        return calls
+
+    for name in ("native", "_native_flash", "_native_math", "flex"):
+        install(name, 10)
+    return install
+
+
+def test_a_named_backend_is_one_models_and_comes_off():
+    pipe, other = short(), short()
+    expected = picture(pipe)
+    optimize.prepare(pipe, attention_backend="_NATIVE_MATH")()
+    assert (backends(pipe), backends(other)) == ({"_native_math"}, {"native"})
+    assert not torch.equal(picture(pipe), expected) and optimize.applied(pipe) == {"attention_backend": "_native_math"}
+    with optimize.temporarily(pipe):
+        assert torch.equal(picture(pipe), expected)
+    assert backends(pipe) == {"_native_math"}
+    optimize.undo(pipe)
+    assert torch.equal(picture(pipe), expected)
+
+
+def test_auto_keeps_the_fastest_exact_backend(install):
+    install("_native_cudnn", 5)
+    install("_native_efficient", 1, spoil=lambda out: out * 1.01)
+    calls = install("sage", 1)
+    pipe, other = short(), short()
+    expected, real_shape = picture(pipe), calls[0][1]
+    optimize.prepare(pipe, attention_backend="auto")()
+    with reference.work_meter(pipe.transformer) as work:
+        assert torch.equal(picture(pipe), expected) and work[0] == pytest.approx(2)
+    assert (backends(pipe), backends(other)) == ({"_native_cudnn"}, {"native"})
+    assert {shape for _, shape in calls} == {real_shape} and "sage" not in dict(calls)
+    assert optimize.applied(pipe) == {"attention_backend": "_native_cudnn"}
+    calls.clear()
+    picture(pipe, side=16)
+    assert [name for name, _ in calls] == ["_native_cudnn"] * 8
+
+
+def test_auto_drops_a_backend_that_ignores_masks_when_one_arrives(install):
+    calls = install("_native_cudnn", 1, masks=False)
+    pipe, eager = short(), short()
+    optimize.prepare(pipe, attention_backend="auto")()
+    picture(pipe)
+    assert backends(pipe) == {"_native_cudnn"}
+    mask = {"attention_mask": torch.arange(calls[0][1][1]).view(1, 1, 1, -1) % 2 == 0}
+    assert torch.equal(*(picture(each, joint_attention_kwargs=mask) for each in (pipe, eager)))
+    assert backends(pipe) == {"native"}
+
+
+@pytest.mark.slow
+def test_auto_chooses_before_anything_is_compiled_or_cached(install):
+    install("_native_cudnn", 5)
+    pipe, graphs = cache_dit.enable_cache(short("wan"), speedup=2), Graphs()
+    expected = picture(pipe, 8)
+    optimize.prepare(pipe, attention_backend="auto")()
+    assert torch.equal(picture(pipe, 8), expected) and backends(pipe) == {"_native_cudnn"}
+    pipe = short("wan")
+    install("_native_flash", 20)
+    optimize.prepare(pipe, attention_backend="auto", compile=graphs.options)()
+    assert close(picture(pipe), picture(short("wan"))) and graphs.made >= 1
+
+
+def test_auto_on_the_real_kernels_leaves_the_picture_and_the_seed(caplog):
+    for name in ("flux", "pixart"):
+        pipe = short(name)
+        expected, state = picture(pipe), torch.get_rng_state()
+        optimize.prepare(pipe, attention_backend="auto")()
+        assert close(picture(pipe), expected) and torch.equal(torch.get_rng_state(), state)
+        assert optimize.applied(pipe)["attention_backend"] in kernels.exact_backends() and codes(caplog) == []
+
+
+@pytest.mark.parametrize(("spoil", "said"), [(lambda out: out * 1.02, []), (lambda out: out / 0, ["lossy_attention"])])
+def test_a_lossy_backend_that_blackens_the_picture_says_so(install, spoil, said, caplog):
+    install("sage", 1, spoil)
+    pipe = short("wan")
+    optimize.prepare(pipe, attention_backend="sage")()
+    picture(pipe)
+    assert codes(caplog) == said and backends(pipe) == {"sage"}
+
+
+def test_a_backend_that_the_processors_ignore_says_so(caplog):
+    optimize.prepare(short("pixart"), attention_backend="_native_math")()
+    assert codes(caplog) == ["no_attention_backend"]
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "message"),
+    [("flesh", ValueError, "'flesh'; did you mean 'flash'"), ("_flash_3", ValueError, "_flash_3"), (3, TypeError, "3")],
+)
+def test_bad_names_are_refused(name, error, message):
+    with pytest.raises(error, match=message):
+        optimize.prepare(short(), attention_backend=name)
