@@ -473,6 +473,18 @@ def ltx2_with_audio():
     return Scene(pipe, request | {"height": 64, "width": 64, "num_frames": 9})
 
 
+@scene
+def cosmos():
+    """It steps its scheduler twice at each timestep, and applies its guidance in between."""
+    transformer = untrained("CosmosTransformer3DModel")
+    checker = SimpleNamespace(to=lambda *_: None, check_text_safety=lambda _: True)
+    scheduler = diffusers.EDMEulerScheduler(final_sigmas_type="sigma_min")
+    pipe = assemble("CosmosTextToWorldPipeline", transformer=transformer, scheduler=scheduler, safety_checker=checker)
+    text = noise(1, 5, transformer.config.text_embed_dim)
+    size = {"height": 32, "width": 32, "num_frames": 9}
+    return Scene(pipe, {"prompt_embeds": text, "negative_prompt_embeds": -text, "guidance_scale": 3.0, **size})
+
+
 def diffusion_forcing():
     transformer = untrained("SkyReelsV2Transformer3DModel")
     base = wan_with("SkyReelsV2DiffusionForcingPipeline", transformer, transformer.config.in_channels)

@@ -226,6 +226,8 @@ def test_diffusion_forcing(name):
     scene = scenes.diffusion_forcing()
     exact = scene()
     assert error(enable(scene, name)(), exact) < 1e-5 and "Running without the cache" in notes(scene.pipe)
+    stats = cache_dit.summary(scene.pipe)[-1]
+    assert stats.computed_steps == list(range(stats.calls // 2))  # each step has two calls, for guidance
 
 
 class Plain:

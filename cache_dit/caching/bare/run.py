@@ -59,9 +59,10 @@ class BareRun(BatchRun):
         """At a step's first call: forget the samples that have leapt since the last step, or were `replaced`."""
         moves = [now.moves(call) for call in self.latest if call.latents[0] == now.latents[0]]
         if not moves:
-            self._strides.clear()
             return False
         move = np.min(moves, axis=0)
+        if self._strides and self._strides[-1].shape != move.shape:
+            self._strides.clear()
         edited = replaced | (move > LATENT_EDIT / math.sqrt(2))
         if edited.any():
             strides = np.array(self._strides or [move])

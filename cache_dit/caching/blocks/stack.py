@@ -137,7 +137,8 @@ class StackForward:
         """Decide whether to skip from `block_index` on, and record that. If not, `probe` becomes the new reference."""
         inputs = DecisionInputs(self.config, self.decisions, self.memory.references.get(block_index), distance)
         allowed = self.manager.decide(inputs, probe, self.state.parallelized, threshold)
-        if not (allowed and self.memory.caches[block_index].ready):
+        fits = inputs.reference is not None and inputs.reference.shape == probe.shape  # a static mask does not look
+        if not (allowed and fits and self.memory.caches[block_index].ready):
             self.memory.references[block_index] = probe
             return False
         if not self.skipping:

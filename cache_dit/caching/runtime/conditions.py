@@ -220,6 +220,10 @@ class Conditions:
                 return f"it writes into its `{path[0]}`"
         return None
 
+    def overwritten(self, tensor: object, copy: torch.Tensor) -> None:
+        """`tensor` has been edited in place. Compare it with this earlier `copy`, which shows in which rows."""
+        self._last |= {path: Snapshot(copy) for path, snapshot in self._last.items() if snapshot.value is tensor}
+
     def _sort_arguments(self, call: Call) -> None:
         """The time is what is registered as one, or else the one argument that is plainly named so."""
         times = time_names(call.target, call.arguments)

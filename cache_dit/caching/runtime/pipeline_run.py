@@ -211,6 +211,8 @@ class PipelineRun(BatchRun):
             rows = _edited_rows(after.get(name), tensor, LATENT_EDIT if name == "latents" else 0, self.samples)
             if rows.any():
                 self.clear_history(f"a callback changes `{name}`", rows)
+                for branch in self.branches.values() if after.get(name) is offered[name] else ():
+                    branch.conditions.overwritten(offered[name], tensor)
         return result
 
 

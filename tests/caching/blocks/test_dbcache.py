@@ -1,5 +1,7 @@
 """The block cache: its decision rule, and skipping blocks inside real models' own `forward`."""
 
+import itertools
+
 import diffusers
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch import nn
 import cache_dit
 from benchmarks.models import reference, zoo
 from cache_dit import DBCacheConfig, trees
+from cache_dit.caching.blocks.decision import CachedContextManager
+from tests.support import loops
 from tests.support.cases import build, counted, load, replay, transformer_calls
 
 
@@ -253,3 +257,17 @@ def test_separate_guidance_calls_keep_separate_caches_with_no_flag():
     stats = cache_dit.summary(pipe)[-1]
     assert stats.cached_steps == stats.cfg_cached_steps == [4, 6, 8, 10, 12, 14]
     assert work == 20 and reference.psnr(exact, cached) > 28
+
+
+def test_both_branches_share_one_distance_also_where_a_server_measures_it(monkeypatch):
+    def similarity(self, t1, t2, *, threshold, **_):
+        self.add_residual_diff(distance := next(distances))
+        return distance < threshold
+
+    distances = itertools.cycle([0.1, 0.9])
+    monkeypatch.setattr(CachedContextManager, "similarity", similarity)
+    settings = {"max_warmup_steps": 2, "residual_diff_threshold": 0.5, "cfg_diff_compute_separate": False}
+    pipe = cache_dit.enable_cache(loops.Pipeline(), cache_dit.DBCacheConfig(Fn_compute_blocks=1, **settings))
+    pipe(8)
+    stats = cache_dit.summary(pipe)[-1]
+    assert stats.cached_steps == stats.cfg_cached_steps == [2, 4, 6]

@@ -155,3 +155,42 @@ def test_a_trained_model_equals_its_pipeline(name):
     expected, pipe = reference.generate(cache_dit.enable_cache(load(name), speedup=3), 0, 20), load(name)
     cache_dit.enable_cache(pipe.transformer, speedup=3, scheduler=pipe.scheduler)
     assert reference.generate(pipe, 0, 20).equal(expected)
+
+
+class Previewing(Pipeline):
+    def __call__(self, steps, before=(), after=(), rows=slice(None)):
+        x = torch.randn(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+        self.scheduler.set_timesteps(steps)
+        for step, t in enumerate(self.scheduler.timesteps):
+            output, earlier = self.transformer(x, t, TEXTS[0])[0], x
+            for real in [False] * (step in before) + [True] + [False] * (step in after):
+                if real:
+                    x = self.scheduler.step(output, t, earlier)[0]
+                else:
+                    self.scheduler.step(output[rows], int(t), earlier[rows])
+        return x
+
+
+@each_policy
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize(
+    "previews",
+    [{"before": range(12)}, {"before": [11]}, {"after": [0, 5, 11]}, {"before": [0, 4, 11], "rows": slice(1)}],
+    ids=["always", "last", "after", "one sample"],
+)
+def test_a_second_step_for_a_preview_changes_nothing(policy, bare, previews):
+    pipe = Previewing(SCHEDULERS["ddim"]())
+    target = cache_dit.enable_cache(pipe.transformer if bare else pipe, scheduler=pipe.scheduler, **policy)
+    expected, stats = pipe(12), cache_dit.summary(target)
+    assert pipe(12, **previews).equal(expected) and cache_dit.summary(target) == stats and stats[-1].cached_steps
+
+
+def test_a_finished_loop_holds_no_tensor():
+    def tensors():
+        gc.collect()
+        return sum(type(each) is torch.Tensor and each.shape == (2, 3, 3, 8, 8) for each in gc.get_objects())
+
+    scheduler, before = flow(), tensors()
+    model = cached(scheduler, speedup=2)
+    sample_with(model, scheduler, 10)
+    assert tensors() == before

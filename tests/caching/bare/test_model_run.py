@@ -307,3 +307,33 @@ def test_a_trained_model_stays_as_close_as_with_half_the_steps(declared, loop):
     cache_dit.enable_cache(model, speedup=2, num_inference_steps=declared)
     result, done = video(20)
     assert reference.psnr(exact, result) > reference.psnr(exact, fewer) - 1 and full / done > 1.5
+
+
+@pytest.mark.parametrize("name", ["steps", "layers"])
+@pytest.mark.parametrize("tokens", [(), (5,)])
+def test_samples_at_different_timesteps_run_uncached_and_say_what_to_use(name, tokens):
+    def time(t):
+        return (t * (t / 1000) ** torch.arange(2)).view(2, *[1] * len(tokens)).expand(2, *tokens)
+
+    model = cached(POLICIES[name])
+    assert sample(model, 20, time=time).equal(sample(Field(), 20, time=time))
+    assert "wrap_scheduler" in notes(model) and cache_dit.summary(model)[0].reasons == ["mixed_timesteps"]
+    assert sample(model, 20).equal(sample(cached(POLICIES[name]), 20)) and not notes(model)
+
+
+@each_policy
+@pytest.mark.parametrize("trained", ["weights", "prompt"])
+@pytest.mark.parametrize("first", [0, 19])
+def test_gradients_that_pass_the_latents_by_reach_their_end(policy, trained, first):
+    def gradient(model):
+        x, text = torch.randn(2, 8, generator=torch.Generator().manual_seed(0)), TEXTS[0].clone()
+        leaf = (text if trained == "prompt" else model.blocks[1].attn.weight).requires_grad_()
+        for step, t in enumerate(torch.linspace(1000, 50, 20)):
+            with torch.set_grad_enabled(step >= first):
+                x = x - model(x.detach(), t, text)[0] / 20
+        return torch.autograd.grad(x.square().sum(), leaf)[0]
+
+    model = cached(policy)
+    found, true = gradient(model), gradient(Field())
+    assert (found - true).norm() <= (0.2 if first else 0) * true.norm()
+    assert cache_dit.summary(model)[-1].reasons == ["gradients"]

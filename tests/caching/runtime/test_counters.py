@@ -1,0 +1,114 @@
+"""Code that tells the step by counting its calls falls behind, and a note says so."""
+
+import functools
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import cache_dit
+from tests.support.loops import POLICIES, Pipeline
+
+
+class Controller:
+    step = 0
+
+    def __call__(self, module, inputs, output):
+        self.step += 1
+        return output * (self.step < 10)
+
+
+class Shared:
+    step = 0
+
+    def hook(self, module, inputs, output):
+        Shared.step += 1
+        output.mul_(Shared.step < 10)
+
+
+class Processor(torch.nn.Module):
+    def __init__(self, state):
+        super().__init__()
+        self.state = state
+
+    def forward(self, x):
+        self.state.counts["calls"] += 1
+        return x
+
+
+class Attention(torch.nn.Linear):
+    def forward(self, x):
+        return self.processor(super().forward(x))
+
+
+def with_processor(block):
+    block.attn = Attention(8, 8).requires_grad_(False)
+    block.attn.processor = Processor(SimpleNamespace(counts={"calls": torch.zeros(())}))
+
+
+def with_forward(block):
+    calls, forward = itertools.count(), block.attn.forward
+    block.attn.forward = lambda x: forward(x) * (next(calls) < 10)
+
+
+def hook(make):
+    return lambda block: block.attn.register_forward_hook(make())
+
+
+def closure():
+    step = 0
+
+    def edit(module, inputs, output):
+        nonlocal step
+        step += 1
+        return output * (step < 10)
+
+    return edit
+
+
+def by_length(seen, module, inputs, output):
+    seen.append(None)
+    return output * (len(seen) < 10)
+
+
+def on_the_module(module, inputs, output):
+    module.calls = getattr(module, "calls", 0) + 1
+    return output * (module.calls < 10)
+
+
+COUNTING = {
+    "object": hook(Controller),
+    "class": hook(lambda: Shared().hook),
+    "closure": hook(closure),
+    "list": hook(lambda: functools.partial(by_length, [])),
+    "module": hook(lambda: on_the_module),
+    "processor": with_processor,
+    "forward": with_forward,
+}
+
+
+def reasons(install, **policy):
+    pipe = cache_dit.enable_cache(Pipeline(), **policy)
+    install(pipe.transformer.blocks[1])
+    pipe(12)
+    stats = cache_dit.summary(pipe, logging=False)[-1]
+    assert bool(stats.cached_steps) == (policy.get("speedup") != 1)
+    return stats.reasons
+
+
+@pytest.mark.parametrize("install", COUNTING.values(), ids=COUNTING)
+def test_a_count_is_found_and_the_cache_stays(install):
+    assert reasons(install, speedup=2) == ["counts_calls"]
+
+
+@pytest.mark.parametrize("name", ["blocks", "layers"])
+def test_every_policy_looks(name):
+    assert reasons(hook(Controller), **POLICIES[name]) == ["counts_calls"]
+
+
+def test_nothing_is_said_where_nothing_falls_behind():
+    calls = []
+    assert reasons(hook(Controller), speedup=1) == []
+    assert reasons(hook(lambda: lambda module, inputs, output: 2 * output), speedup=2) == []
+    assert reasons(hook(lambda: lambda *_: calls.append(None)), speedup=2) == [] and calls
