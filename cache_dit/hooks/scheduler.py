@@ -21,14 +21,19 @@ _users: set[tuple[int, object]] = set()  # each hooked scheduler's id, with each
 _lock = threading.RLock()
 
 
+def _answered(arguments: trees.Arguments, answer: object) -> trees.Arguments:
+    """The arguments with `answer` for the output, which Cosmos 1 passes a second time, as `pred_original_sample`."""
+    first, output = next(iter(arguments.items()))
+    again = [name for name, value in arguments.items() if value is output and output is not None]
+    return arguments | dict.fromkeys([first, *again], answer)
+
+
 def _attached(scheduler: Scheduler, arguments: trees.Arguments) -> object:
     """Outside any scope, a step goes through the handlers that `attach_step` has given its scheduler."""
-    output = next(iter(arguments.values()))
     for owner, user in _users.copy():
         if owner == id(scheduler) and isinstance(user, weakref.WeakMethod) and (handler := user()):
-            given, output = output, handler(scheduler, arguments)
-            arguments = {name: output if value is given else value for name, value in arguments.items()}
-    return output
+            arguments = _answered(arguments, handler(scheduler, arguments))
+    return next(iter(arguments.values()))
 
 
 _handler: ContextVar[StepHandler | None] = ContextVar("cache_dit_step_handler", default=_attached)
@@ -54,10 +59,9 @@ class _HookedStep:
                 with scope.setting(_handler, None):  # a `step` that calls another is one step; handlers step copies
                     if handler:
                         arguments = trees.by_name(self.declared, args, kwargs)
-                        # Cosmos 1 passes the output a second time, as `pred_original_sample`.
-                        given, output = next(iter(arguments.values())), handler(scheduler, arguments)
-                        args = tuple(output if value is given else value for value in args)
-                        kwargs = {name: output if value is given else value for name, value in kwargs.items()}
+                        answered = _answered(arguments, handler(scheduler, arguments))
+                        args = tuple(answered.values())[: len(args)]
+                        kwargs = {name: answered[name] for name in kwargs}
                     return step(*args, **kwargs)
             except BaseException:
                 scope.unwind(scopes)
