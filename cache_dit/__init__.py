@@ -29,12 +29,14 @@ from cache_dit.legacy.settings import (
     load_configs,
     load_options,
     load_parallelism_config,
+    load_quantize_config,
 )
 from cache_dit.legacy.translate import ParamsModifier
 from cache_dit.legacy.tuning import set_attn_backend, set_compile_configs
 from cache_dit.logger import init_logger
 from cache_dit.models.paths import find_submodules
 from cache_dit.models.registry import register
+from cache_dit.optimize import QuantizeBackend, QuantizeConfig, quantize
 from cache_dit.parallel import ParallelismBackend, ParallelismConfig, disable_parallelism, enable_parallelism
 
 __version__ = "2.1.0"
@@ -46,14 +48,14 @@ Pattern_0, Pattern_1, Pattern_2, Pattern_3, Pattern_4, Pattern_5 = ForwardPatter
 __all__ = [  # noqa: RUF022
     "enable_cache", "disable_cache", "override", "reset", "summary", "CacheStats", "calibrate", "Plan",
     "LayerCacheConfig", "enable_parallelism", "disable_parallelism", "ParallelismBackend", "ParallelismConfig",
-    "wrap_sampler", "wrap_scheduler", "register", "find_submodules",
+    "wrap_sampler", "wrap_scheduler", "register", "find_submodules", "quantize", "QuantizeConfig", "QuantizeBackend",
     # The block cache, and the rest of cache-dit 1.5.3's names.
     "BasicCacheConfig", "DBCacheConfig", "DBPruneConfig", "CacheType", "NONE", "DBCache", "DBPrune", "cache_type",
     "CalibratorConfig", "DMDCalibratorConfig", "FoCaCalibratorConfig", "TaylorSeerCalibratorConfig", "ParamsModifier",
     "BlockAdapter", "BlockAdapterRegister", "get_adapter", "supported_pipelines", "PatchFunctor", "ForwardPattern",
     "Pattern_0", "Pattern_1", "Pattern_2", "Pattern_3", "Pattern_4", "Pattern_5", "refresh_context", "steps_mask",
     "load_attn_backend_config", "load_cache_config", "load_configs", "load_options", "load_parallelism_config",
-    "set_attn_backend", "set_compile_configs", "strify", "init_logger",
+    "load_quantize_config", "set_attn_backend", "set_compile_configs", "strify", "init_logger",
 ]  # fmt: skip
 __getattr__ = import_paths.attribute
 

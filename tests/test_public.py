@@ -12,6 +12,7 @@ INTERNAL = {
     "budget",
     "forecaster",
     "forecaster_for",
+    "mismatch",
     "misfit",
     "fits",
 }  # methods through which the engine uses a user's settings

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from cache_dit import parallel
-from cache_dit.caching import scheduler
+from cache_dit import optimize, parallel
+from cache_dit.caching import scheduler, session
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType
 from cache_dit.caching.blocks.dbcache import BlockCache
-from cache_dit.caching.runtime import session
 from cache_dit.caching.runtime.stats import CacheStats
 from cache_dit.caching.samplers import sampler
 from cache_dit.legacy import settings
@@ -23,8 +22,11 @@ def latest_stats(target: object) -> list[CacheStats]:
     for owner in [] if target is None else targets(target):
         model = next(iter(pipelines.denoisers(owner).values()))
         config = parallel.config_of(model) or getattr(model, "_parallelism_config", None)  # a server's own label
-        wanted = (stats for stats in session.latest(owner) if owner is target or not stats.stack)
-        entries += [replace(stats, parallelism_config=config) for stats in wanted]
+        wanted = [stats for stats in session.latest(owner) if owner is target or not stats.stack]
+        applied, notes = optimize.applied(owner), optimize.notes(owner)
+        for stats in wanted or [CacheStats()] * bool(applied):
+            said = {"notes": [*stats.notes, *notes], "reasons": [*stats.reasons, *notes.values()]}
+            entries.append(replace(stats, parallelism_config=config, optimizations=applied, **said))
     return entries or [CacheStats()]
 
 

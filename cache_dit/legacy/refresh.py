@@ -6,15 +6,15 @@ from typing import Any
 from torch.nn import Module
 
 from cache_dit import checks
+from cache_dit.caching import session
+from cache_dit.caching.bare.run import BARE
+from cache_dit.caching.bare.session import ModelSession
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType, DBCacheConfig, validated
 from cache_dit.caching.blocks.dbcache import BlockCache
 from cache_dit.caching.blocks.stack import Stack
 from cache_dit.caching.plans.sources import source_of
-from cache_dit.caching.runtime import session
-from cache_dit.caching.runtime.model_run import BARE
-from cache_dit.caching.runtime.model_session import ModelSession
 from cache_dit.caching.runtime.run import Policy
-from cache_dit.caching.steps.policy import StepCache
+from cache_dit.caching.settings import CacheSettings, without_model_settings
 from cache_dit.legacy import arguments, masks, settings, translate
 from cache_dit.legacy.adapter import targets
 from cache_dit.logger import init_logger
@@ -23,7 +23,7 @@ from cache_dit.models import pipelines
 logger = init_logger(__name__)
 
 Settings = tuple[Policy, int | None, int | None]  # a session's policy, steps, and calls in a step
-_KEYWORDS = ("speedup", "cache_config", "calibrator_config")
+_KEYWORDS = ("speedup", "min_computed_steps", "cache_config", "calibrator_config")
 
 
 def refresh_context(transformer: Any, *, verbose: bool = False, **kwargs: Any) -> None:
@@ -32,21 +32,21 @@ def refresh_context(transformer: Any, *, verbose: bool = False, **kwargs: Any) -
     Give `speedup`, or a block cache's plain fields, or else `cache_config=` and `calibrator_config=`. A pipeline starts
     afresh at every call, and takes only a `speedup` or plans.
     """
-    kwargs = settings.without_other_sections(kwargs)
+    kwargs = without_model_settings(kwargs)
     checks.known("keyword", kwargs, (*_KEYWORDS, *settings.CACHE_KEYS, *settings.CALIBRATOR_KEYS))
     speedup, config = kwargs.pop("speedup", None), kwargs.pop("cache_config", None)
-    calibrator = kwargs.pop("calibrator_config", None)
+    fewest, calibrator = kwargs.pop("min_computed_steps", None), kwargs.pop("calibrator_config", None)
+    turns_dial = speedup is not None or fewest is not None
     given, switched_on = settings.from_keywords(kwargs)
-    if isinstance(config, BasicCacheConfig) and speedup is not None and _only_counts(config):
+    if isinstance(config, BasicCacheConfig) and turns_dial and _only_counts(config):
         given, config = replace(given).update(**config.as_dict()), None
     dial: Policy | None = None
-    if speedup is not None or source_of(config) or getattr(config, "cache_type", None) is CacheType.NONE:
-        config, *_ = arguments.checked(config, calibrator or switched_on, speedup, None)
+    turns_off = getattr(config, "cache_type", None) is CacheType.NONE
+    if turns_dial or turns_off or (config is not None and source_of(config)):
+        dial = arguments.plain(CacheSettings(config, speedup, fewest), calibrator or switched_on).policy()
         if not _only_counts(given):
             raise ValueError("give a speedup or a plan, or a block cache's settings, not both")
-        source = source_of(config)
-        assert source is not None
-        dial, config = StepCache(source), given
+        config = given
     elif config is None:
         config, calibrator = given, calibrator or switched_on
     elif kwargs:

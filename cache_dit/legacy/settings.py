@@ -9,24 +9,26 @@ from typing import Any
 
 import torch
 
-from cache_dit import checks, files
+from cache_dit import checks, files, optimize
 from cache_dit.caching.blocks import calibrators
 from cache_dit.caching.blocks.calibrators import CalibratorConfig
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType, DBCacheConfig, validated
 from cache_dit.caching.blocks.prune import DBPruneConfig
 from cache_dit.caching.plans.plan import Plan
-from cache_dit.caching.steps.dial import Dial
-from cache_dit.legacy import unsupported
+from cache_dit.caching.plans.sources import source_of
+from cache_dit.caching.settings import MODEL_SETTINGS
+from cache_dit.caching.steps.dial import Source
 from cache_dit.legacy.masks import steps_mask
 from cache_dit.logger import init_logger
+from cache_dit.optimize import QuantizeConfig
 from cache_dit.parallel import ParallelismConfig
 
 logger = init_logger(__name__)
 
-Source = str | os.PathLike[str] | dict[str, Any]
+PathOrDict = str | os.PathLike[str] | dict[str, Any]
 
 CACHE_KEYS = tuple(DBPruneConfig().as_dict())
-_SECTIONS = ("cache_config", "parallelism_config", "attention_backend", "quantize_config")
+_SECTIONS = ("cache_config", *MODEL_SETTINGS)
 _CALIBRATORS = {
     "taylorseer": calibrators.TaylorSeerCalibratorConfig,
     "foca": calibrators.FoCaCalibratorConfig,
@@ -38,29 +40,34 @@ CALIBRATOR_KEYS = (
     "taylorseer_cache_type",
     "calibrator_cache_type",
 )
-_DIAL_KEYS = ("speedup", "plan")
+_DIAL_KEYS = ("speedup", "plan", "min_computed_steps")
 _KEYS = CACHE_KEYS + CALIBRATOR_KEYS + _DIAL_KEYS
 
 
-def load_configs(path_or_dict: Source, return_dict: bool = True, *, reset: bool = False) -> Any:
+def load_configs(path_or_dict: PathOrDict, return_dict: bool = True, *, reset: bool = False) -> Any:
     """Arguments for `enable_cache(pipe, **result)`, or a tuple of them. `reset` leaves the other fields None."""
     sections = _sections(path_or_dict)
-    if sections.get("quantize_config") is not None:
-        unsupported.refuse("quantize_config")
     cache, calibrator = load_cache_config(sections, reset=reset)
-    configs = {
+    configs: dict[str, object] = {
         "cache_config": cache,
         "calibrator_config": calibrator,
         "parallelism_config": load_parallelism_config(sections),
         "attention_backend": load_attn_backend_config(sections),
-        "quantize_config": None,
+        "quantize_config": load_quantize_config(sections),
     }
-    return configs | _beside_dial(sections) if return_dict else tuple(configs.values())
+    if not return_dict:  # cache-dit's five, in its order
+        if sections.get("compile"):
+            raise ValueError("the tuple of return_dict=False has no place for `compile`; leave return_dict out")
+        return tuple(configs.values())
+    if (how := sections.get("compile")) is not None:
+        optimize.check(compile=how)
+        configs["compile"] = how
+    return configs | _beside_dial(sections)
 
 
 def load_cache_config(
-    path_or_dict: Source, *, reset: bool = False
-) -> tuple[BasicCacheConfig | Dial | Plan | list[Plan] | None, CalibratorConfig | None]:
+    path_or_dict: PathOrDict, *, reset: bool = False
+) -> tuple[BasicCacheConfig | Source | Plan | list[Plan] | None, CalibratorConfig | None]:
     values = _section(path_or_dict, "cache_config", _KEYS)
     if values is None:
         return None, None
@@ -77,27 +84,28 @@ def load_cache_config(
     return cache, calibrator
 
 
-def load_options(path_or_dict: Source, reset: bool = False) -> dict[str, Any]:
+def load_options(path_or_dict: PathOrDict, reset: bool = False) -> dict[str, Any]:
     """`cache_config`, and `calibrator_config` if there is one."""
     sections = _sections(path_or_dict)
     configs = zip(("cache_config", "calibrator_config"), load_cache_config(sections, reset=reset), strict=True)
     return {name: config for name, config in configs if config is not None} | _beside_dial(sections)
 
 
-def _dial_or_plans(values: Mapping[str, Any]) -> Dial | Plan | list[Plan]:
+def _dial_or_plans(values: Mapping[str, Any]) -> Source | Plan | list[Plan] | None:
     given = [name for name, value in values.items() if value is not None and name != "num_inference_steps"]
-    chosen = next((name for name in given if name in _DIAL_KEYS), None)
-    if chosen is None:
+    chosen = [name for name in given if name in _DIAL_KEYS]
+    if not chosen:
         raise ValueError(f"{next(name for name in _DIAL_KEYS if name in values)} has no value")
-    if others := [name for name in given if name != chosen]:
-        raise ValueError(f"give {chosen} or {others[0]}, not both: they belong to different caches")
+    if others := [name for name in given if name not in chosen]:
+        raise ValueError(f"give {chosen[0]} or {others[0]}, not both: they belong to different caches")
     if (steps := values.get("num_inference_steps")) is not None:
         checks.number("num_inference_steps", steps, 1, whole=True)
-    value = values[chosen]
-    if chosen == "speedup":
-        checks.number("speedup", value, 1)
-        return Dial(value)
-    paths = value if isinstance(value, list | tuple) else [value]
+    plans = _plans(values["plan"]) if "plan" in chosen else None
+    return plans if chosen == ["plan"] else source_of(plans, values.get("speedup"), values.get("min_computed_steps"))
+
+
+def _plans(value: object) -> Plan | list[Plan]:
+    paths: Any = value if isinstance(value, list | tuple) else [value]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
         raise ValueError(f"plan must be the path of a plan file, or a list of them; got {value!r:.80}")
     plans = [Plan.load(Path(path).expanduser()) for path in paths]
@@ -111,15 +119,7 @@ def _beside_dial(sections: dict[str, Any]) -> dict[str, Any]:
     return {} if steps is None else {"num_inference_steps": steps}
 
 
-def without_other_sections(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out the empty entries of `load_configs` that only `enable_cache` takes. Others are refused."""
-    for name in _SECTIONS[1:]:
-        if keywords.get(name) is not None:
-            raise ValueError(f"{name} can only be set by enable_cache; got {keywords[name]!r:.80}")
-    return {name: value for name, value in keywords.items() if name not in _SECTIONS[1:]}
-
-
-def load_parallelism_config(path_or_dict: Source) -> ParallelismConfig | None:
+def load_parallelism_config(path_or_dict: PathOrDict) -> ParallelismConfig | None:
     short = ("ulysses", "ring", "tp")
     values = _section(path_or_dict, "parallelism_config", (*(f.name for f in fields(ParallelismConfig)), *short))
     if values is None:
@@ -140,8 +140,17 @@ def load_parallelism_config(path_or_dict: Source) -> ParallelismConfig | None:
     return ParallelismConfig(**values)
 
 
-def load_attn_backend_config(path_or_dict: Source) -> str | None:
+def load_attn_backend_config(path_or_dict: PathOrDict) -> str | None:
     return _sections(path_or_dict).get("attention_backend")
+
+
+def load_quantize_config(path_or_dict: PathOrDict) -> QuantizeConfig | None:
+    """The section holds `QuantizeConfig`'s fields, or only the name of a type."""
+    sections = _sections(path_or_dict)
+    if isinstance(name := sections.get("quantize_config"), str):
+        return QuantizeConfig(quant_type=name)
+    values = _section(sections, "quantize_config", tuple(field.name for field in fields(QuantizeConfig)))
+    return None if values is None else QuantizeConfig(**values)
 
 
 def cache_type(type_hint: CacheType | str) -> CacheType:
@@ -192,7 +201,7 @@ def calibrator_of(kind: str, values: Mapping[str, object]) -> CalibratorConfig:
     )
 
 
-def _section(source: Source, name: str, keys: tuple[str, ...]) -> dict[str, Any] | None:
+def _section(source: PathOrDict, name: str, keys: tuple[str, ...]) -> dict[str, Any] | None:
     values = _sections(source).get(name)
     if values is None:
         return None
@@ -202,7 +211,7 @@ def _section(source: Source, name: str, keys: tuple[str, ...]) -> dict[str, Any]
     return dict(values)
 
 
-def _sections(source: Source) -> dict[str, Any]:
+def _sections(source: PathOrDict) -> dict[str, Any]:
     """A file with no sections is taken for the cache's."""
     if not isinstance(source, str | os.PathLike | dict):
         raise ValueError(f"settings must be a path or a dict; got {source!r:.80}")

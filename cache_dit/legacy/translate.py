@@ -8,14 +8,15 @@ from typing import Any
 from torch.nn import Module
 
 from cache_dit import checks, hooks, trees
+from cache_dit.caching import session
+from cache_dit.caching.bare.run import BARE
 from cache_dit.caching.blocks import calibrators
 from cache_dit.caching.blocks.calibrators import CalibratorConfig
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType, DBCacheConfig, validated, with_defaults
 from cache_dit.caching.blocks.dbcache import BlockCache
 from cache_dit.caching.blocks.prune import DBPruneConfig, Prune
 from cache_dit.caching.blocks.stack import Stack
-from cache_dit.caching.runtime import deferred, session
-from cache_dit.caching.runtime.model_run import BARE
+from cache_dit.caching.runtime import deferred
 from cache_dit.hooks import Call, HookOrder
 from cache_dit.legacy import settings
 from cache_dit.legacy.adapter import BlockAdapter, flat, paths_of, targets
@@ -162,7 +163,7 @@ class _CountingPipeline(session.PipelineSession):
             each.notes = self.notes
 
         def finish(*_: object) -> None:
-            self.latest = [stats for model in models.values() for stats in session.latest(model)]
+            self.runs.set([stats for model in models.values() for stats in session.latest(model)].copy)
             for each in sessions.values():
                 each.reset()
 

@@ -1,12 +1,9 @@
 """cache-dit's helpers for torch.compile and attention kernels. They only pass settings on to torch and diffusers."""
 
-from typing import Any
-
 import torch
 
-from cache_dit import trees
-from cache_dit.legacy.adapter import BlockAdapter
-from cache_dit.models import pipelines
+from cache_dit import optimize
+from cache_dit.legacy.adapter import BlockAdapter, targets
 
 
 def set_compile_configs(
@@ -66,19 +63,7 @@ def _set(config: object, **options: object) -> None:
 
 def set_attn_backend(pipe_or_adapter: object, attention_backend: str | None = None) -> None:
     """Give the transformers one of diffusers' attention backends; None leaves them as they are."""
-    if attention_backend is None:
-        return
-    if not isinstance(attention_backend, str):
-        raise TypeError(f"attention_backend must be a name, such as 'flash'; got {attention_backend!r}")
-    target = pipe_or_adapter
-    found = target._models() if isinstance(target, BlockAdapter) else pipelines.denoisers(target).values()
-    models: list[Any] = [trees.unwrapped(model) for model in found]
-    fixed = [model for model in models if not hasattr(model, "set_attention_backend")]
-    if fixed and attention_backend != "native":
-        raise ValueError(
-            f"attention_backend={attention_backend!r} needs a model of diffusers 0.35 or later;"
-            f" this {type(fixed[0]).__name__} has no set_attention_backend"
-        )
-    for model in models:
-        if model not in fixed:
-            model.set_attention_backend(attention_backend.replace("_sdpa_cudnn", "_native_cudnn"))
+    if attention_backend is not None:
+        models = pipe_or_adapter._models() if isinstance(pipe_or_adapter, BlockAdapter) else targets(pipe_or_adapter)
+        for change in [optimize.prepare(model, attention_backend=attention_backend) for model in models]:
+            change()

@@ -6,9 +6,7 @@ _PATCHED = """BriaFibo Chroma Cosmos3Omni DiT ErnieImage Flux GlmImage HiDream H
 WanVACE ZImageControlNet"""
 _METRICS = "psnr ssim mse lpips fid clip_score reward_score video_psnr video_ssim video_mse video_fid"
 _INSTEAD = {
-    ("quantize", "quantize_config", "load", "load_quantize_config", "QuantizeConfig", "QuantizeBackend"): (
-        "quantise the model with diffusers' quantization_config= or with torchao, then call enable_cache"
-    ),
+    ("load",): "it loads SVDQuant checkpoints; use quantize_config= with one of torchao's types",
     ("layerwise_offload", "layerwise_cpu_offload", "remove_layerwise_offload", "get_layerwise_offload_handles"): (
         "use diffusers' enable_group_offload or enable_sequential_cpu_offload"
     ),

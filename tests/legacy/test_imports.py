@@ -29,6 +29,8 @@ def imported(path):
         "caching.patch_functors.functor_base.PatchFunctor",
         "compile.set_compile_configs",
         "distributed.config.ParallelismConfig",
+        "quantization.QuantizeConfig",
+        "quantization.quantize",
     ],
 )
 def test_an_old_path_gives_our_object(path):
@@ -39,7 +41,6 @@ def test_an_old_path_gives_our_object(path):
     "path",
     [
         "metrics.compute_psnr",
-        "quantization.QuantizeConfig",
         "offload.layerwise_offload",
         "platforms.CudaPlatform",
         "caching.cache_contexts.calibrators.base.CalibratorBase",

@@ -131,7 +131,7 @@ def test_a_keyword_is_deprecated_at_the_callers_line():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"quantize_config": {"quant_type": "float8"}}, ValueError, "torchao"),
+        ({"quantize_config": {"quant_type": "svdq_int4_r32"}}, ValueError, "svdq_int4_r32"),
         ({"parallelism_config": cache_dit.ParallelismConfig(tp_size=2)}, ValueError, "needs 2 ranks"),
         ({"parallelism_config": cache_dit.ParallelismConfig(ring_size=2, use_ray=True)}, ValueError, "torchrun"),
         ({"attention_backend": "flash"}, ValueError, "Toy has no set_attention_backend"),
@@ -155,11 +155,10 @@ def test_a_refusal_leaves_the_earlier_cache(options, error, message):
 
 
 def test_names_out_of_scope_import_and_say_what_to_use():
-    from cache_dit import QuantizeBackend, QuantizeConfig, layerwise_offload, quantize
+    from cache_dit import layerwise_offload, load
 
-    for use in (QuantizeConfig, lambda: quantize(Toy()), lambda: QuantizeBackend.TORCHAO):
-        with pytest.raises(ValueError, match=r"is not supported; .*torchao"):
-            use()
+    with pytest.raises(ValueError, match=r"load is not supported; .*torchao"):
+        load(Toy(), "svdquant.safetensors")
     with pytest.raises(ValueError, match="enable_group_offload"):
         layerwise_offload(Toy())
 

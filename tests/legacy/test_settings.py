@@ -6,6 +6,7 @@ import pytest
 
 import cache_dit
 from cache_dit import DBCacheConfig, DBPruneConfig, TaylorSeerCalibratorConfig
+from cache_dit.caching.steps.dial import Dial
 
 CLEAN = """cache_config:
   Fn_compute_blocks: 1
@@ -61,7 +62,10 @@ def test_every_way_of_saving_gives_the_same_settings(saved, text):
         (CLEAN.replace("order: 2", "order: -2"), "taylorseer_order.*-2"),
         ("parallelism_config: {ulyses_size: 2}", "did you mean 'ulysses_size'"),
         ("parallelism_config: {ulysses_size: auto, ring_size: auto}", "only one size"),
-        ("quantize_config: {quant_type: float8}", "not supported; .*torchao"),
+        ("quantize_config: {quant_type: svdq_int4_r32}", "svdq_int4_r32"),
+        ("quantize_config: {quant_typ: int8_per_row}", "did you mean 'quant_type'"),
+        ("compile: maybe", "compile.*'maybe'"),
+        ("speedup: 3\nmin_computed_steps: 0", "min_computed_steps.*0"),
         ("cache_config: [1]", "key: value"),
         ("# nothing yet", "holds no"),
         ("a: [", "settings.yaml is not YAML"),
@@ -74,7 +78,7 @@ def test_every_way_of_saving_gives_the_same_settings(saved, text):
         (f"a: [&a {'x' * 10_000}{', *a' * 200}]", "aliases"),
         ("a: &a [*a]", "aliases"),
         (CLEAN + "  speedup: 3", "speedup or Fn_compute_blocks, not both"),
-        ("speedup: 3\nplan: a.json", "speedup or plan, not both"),
+        (CLEAN + "  plan: a.json", "plan or Fn_compute_blocks, not both"),
         ("speedup: 3x", "speedup.*'3x'"),
         ("speedup:", "speedup has no value"),
         ("Speedup: 3", "did you mean 'speedup'"),
@@ -114,3 +118,23 @@ def test_sections_and_the_smaller_loaders(monkeypatch):
     assert cache_dit.load_cache_config({"attention_backend": "native"}) == (None, None)
     partial = cache_dit.load_options({"max_warmup_steps": 3}, reset=True)
     assert partial == {"cache_config": DBCacheConfig().reset(max_warmup_steps=3)}
+
+
+def test_a_file_holds_the_whole_stack(saved):
+    text = """
+cache_config: {speedup: 3, min_computed_steps: 6}
+compile: {mode: max-autotune}
+quantize_config: {quant_type: float8_per_row, exclude_layers: [embed]}
+attention_backend: auto
+"""
+    assert cache_dit.load_configs(saved(text)) == {
+        "cache_config": Dial(3, 6),
+        "calibrator_config": None,
+        "parallelism_config": None,
+        "attention_backend": "auto",
+        "quantize_config": cache_dit.QuantizeConfig(quant_type="float8_per_row", exclude_layers=["embed"]),
+        "compile": {"mode": "max-autotune"},
+    }
+    assert cache_dit.load_quantize_config({"quantize_config": "int8_per_row"}).quant_type == "int8_per_row"
+    with pytest.raises(ValueError, match="no place for `compile`"):
+        cache_dit.load_configs(saved(text), return_dict=False)
