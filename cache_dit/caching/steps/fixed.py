@@ -20,7 +20,7 @@ class FixedElements:
 
     def __init__(self, solver: Solver) -> None:
         self._factors = solver.image or (np.ones(solver.steps), np.zeros(solver.steps))  # or else the output itself
-        self._watching = bool(self._factors[0].all())
+        self._watching, self._stochastic = bool(self._factors[0].all()), solver.stochastic
         self._image: torch.Tensor | None = None  # [samples, size], at the last computed step
         self._still: torch.Tensor | None = None  # likewise: whether the element has never moved
         self._sure: torch.Tensor | None = None  # [samples, 1]: whether that is more than chance, once it is for any
@@ -38,12 +38,14 @@ class FixedElements:
         on_output, on_sample = (float(factors[step]) for factors in self._factors)
         term = weighted_sum([on_output], [prediction]).reshape(-1, sample_size(prediction))
         image = weighted_sum([1, on_sample], [term, sample.detach().reshape(len(term), -1)])
-        rounding = ROUNDING * torch.maximum(term.abs_(), image.abs()).amax(1, keepdim=True)
+        # Only under fresh noise does a forecast move such elements by more than a narrow dtype does.
+        precision = max(ROUNDING, self._stochastic * torch.finfo(output.dtype).eps / 2)
+        rounding = precision * torch.maximum(term.abs_(), image.abs()).amax(1, keepdim=True)
         if self._image is not None:
             still = (self._image - image).abs_() <= self._rounding + rounding
             self._still = still if self._still is None else still & self._still
             self._weigh(self._still)
-        self._image, self._rounding = image, rounding
+        self._image, self._rounding = image.to(torch.promote_types(output.dtype, sample.dtype)), rounding
         if not self._watching:
             self._image = self._still = self._sure = None
 

@@ -20,23 +20,25 @@ def guidance_scales(pipe: Pipeline, step: int) -> list[object]:
     return [*scales, step < getattr(guider, "zero_init_steps", 0)]
 
 
-class Alignment:
-    """Whether the model sees the scheduler's latent in one arrangement throughout. If the loop rotates, flips or shifts
-    it from step to step, the model's outputs cannot be forecast, but the guided output, which is moved back, can.
+class Continuity:
+    """Whether each of the model's inputs continues the last, so that its outputs can be forecast call by call.
+
+    They do not if the solver adds fresh noise, or if the loop rotates, flips or shifts the latents for the model.
+    The guided output can be forecast all the same: the solver is known, and the loop moves that output back.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stochastic: bool, device: torch.device) -> None:
         self._computed: deque[tuple[torch.Tensor, torch.Tensor]] = deque(maxlen=2)  # what a call's forecast reads
-        self._moved = torch.tensor(False, device="cpu")
+        self._broken = torch.full((), stochastic, device=device)
 
     def record(self, model_input: torch.Tensor, sample: torch.Tensor) -> None:
         self._computed.append((thinned(model_input), thinned(sample)))
 
-    def moved(self, model_input: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        """Whether the arrangement has been seen to change, now or before. The answer stays on the device."""
+    def broken(self, model_input: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+        """Whether an input has failed to continue the last, now or before. The answer stays on the device."""
         now = thinned(model_input), thinned(sample)
         for before in self._computed:
             if [part.shape for part in before] == [part.shape for part in now]:
                 ours, theirs = (1 - torch.cosine_similarity(a, b, 0) for a, b in zip(now, before, strict=True))
-                self._moved = self._moved | (ours.to(theirs.device) > _FURTHER * theirs + _MARGIN)
-        return self._moved
+                self._broken = self._broken | (ours.to(theirs.device) > _FURTHER * theirs + _MARGIN)
+        return self._broken

@@ -19,7 +19,7 @@ from cache_dit.caching.steps.bare import BareForecaster, BareSchedule
 from cache_dit.caching.steps.dial import Source, plan_key
 from cache_dit.caching.steps.driver import Driver, SchedulerDriver
 from cache_dit.caching.steps.forecaster import sample_size
-from cache_dit.caching.steps.guidance import Alignment, guidance_scales
+from cache_dit.caching.steps.guidance import Continuity, guidance_scales
 from cache_dit.caching.storage import LastValue, OutputForecaster, TensorStore
 from cache_dit.hooks import Call
 from cache_dit.models.protocols import Scheduler
@@ -60,9 +60,9 @@ class _Steps(Cache):
     def restart(self) -> None:
         self.computed: frozenset[int] | None = None
         self.loops: dict[Scheduler, SchedulerDriver] = {}
-        self.alignment = Alignment()
+        self.continuity: Continuity | None = None
         self.jumped = False  # whether the guidance has done more than drift since the last computed step
-        self.moved: torch.Tensor | None = None  # if it has changed at all: whether the model's input was moved
+        self.broken: torch.Tensor | None = None  # if it has changed at all: `continuity.broken`
         self.previous, self.decision = _Decision(), _Decision()
 
     def fork(self) -> "_Steps":
@@ -120,8 +120,8 @@ class _Steps(Cache):
             return output
         if not self.decision.branches:
             self._compare_guidance(run, sample)
-        if skip and self.moved is not None:  # the pipeline has applied its new guidance to the calls' own forecasts
-            return torch.where(self.moved, loop.answer(run.step, None, sample), output)
+        if skip and self.broken is not None:  # the pipeline has applied its new guidance to the calls' own forecasts
+            return torch.where(self.broken, loop.answer(run.step, None, sample), output)
         answer = loop.answer(run.step, None if skip else output, sample)
         if scheduler is run.scheduler and loop.driver and run.step in loop.driver.forecaster.errors:
             self.errors[run.total_steps] = loop.driver.forecaster.errors[run.step]
@@ -130,9 +130,10 @@ class _Steps(Cache):
     def _compare_guidance(self, run: PipelineRun, sample: torch.Tensor) -> None:
         """The guided output's history holds only while the same calls are combined in the same way.
 
-        Where the model's input is moved, that history is all there is, so it also follows a scale that drifts.
+        Where the calls cannot be forecast, that history is all there is, so it then follows a scale that drifts.
         """
         now, before = self.decision, self.previous
+        assert self.continuity is not None
         model_input, now.model_input = sample if now.model_input is None else now.model_input, None
         now.branches, now.scales = run.calls, guidance_scales(run.pipe, run.step)
         other_calls = now.guidance_changed or now.branches != before.branches
@@ -143,14 +144,14 @@ class _Steps(Cache):
                 run.clear_history()
             if now.skip and not before.guidance_changed and self.computed:
                 self.computed |= {run.step + 1}
-        if now.guidance_changed or self.moved is not None:
-            self.moved = self.alignment.moved(model_input, sample)
+        if now.guidance_changed or self.broken is not None:
+            self.broken = self.continuity.broken(model_input, sample)
         if not now.skip:
-            if self.moved is not None and (self.jumped or not self.moved):
+            if self.broken is not None and (self.jumped or not self.broken):
                 for driver in self._drivers():
                     driver.forecaster.forget()
-            self.jumped, self.moved = False, None
-            self.alignment.record(model_input, sample)
+            self.jumped, self.broken = False, None
+            self.continuity.record(model_input, sample)
 
     def _size(self, latents: torch.Tensor) -> int:
         """The size that the schedule follows. Ranks must agree on it, also where their shards are uneven."""
@@ -164,6 +165,7 @@ class _Steps(Cache):
         key = plan_key(solver, trees.unwrapped(model), scheduler)
         forecaster = self.source.forecaster(solver, self._size(sample), key, run.warn_once)
         driver = Driver(forecaster, run.warn_once, filter(None, [run.boundary_step()]))
+        self.continuity = self.continuity or Continuity(solver.stochastic, sample.device)
         if scheduler is run.scheduler:
             self.computed = driver.computed
         for each in (*self._drivers(), driver):  # they repay up to the next computed step
