@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from cache_dit.caching.forecast import weighted_sum
+from cache_dit.caching.steps.forecaster import Forecaster
 from cache_dit.caching.steps.prior import WINDOW, Prior, solve
 from cache_dit.caching.steps.schedule import get_schedule
 from cache_dit.caching.steps.solver import Array, Solver
@@ -13,6 +14,7 @@ from cache_dit.caching.steps.solver import Array, Solver
 SHIFT = 2.0  # of the sigmas that we assume: between even ones and the usual flow model's, of 3 or more
 CAUTION = 1.5  # a drift is taken for so much larger: we cannot see the guidance, under which repayment overshoots
 FOLLOWING = 0.5  # of the output's slope in the latents, as fitted; the fit overrates it where they move smoothly
+NO_LATENTS = torch.empty(0)
 
 
 @functools.lru_cache(maxsize=4)
@@ -53,7 +55,7 @@ class BareSchedule:
         return due or forced
 
 
-class BareForecaster:
+class BareForecaster(Forecaster):
     """Forecasts one output of one branch, and repays its errors, with the prior's weights for the assumed solver.
 
     The weights depend on no data, so all branches get the same, and CFG's sum of them is forecast in that way too.
@@ -61,45 +63,42 @@ class BareForecaster:
     """
 
     def __init__(self, schedule: BareSchedule, dtype: torch.dtype) -> None:
-        self._schedule = schedule
-        self._prior = Prior(_assumed(schedule.steps), 1, schedule.size, torch.finfo(dtype).eps)
-        self._known: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # outputs, and their latents
-        self._rows: dict[int, list[float]] = {}  # the weights of each step in the current stretch
-        self._exact = True  # no step has been skipped
+        super().__init__(_assumed(schedule.steps), schedule.computed)
+        self._prior: Prior = Prior(self.solver, 1, schedule.size, torch.finfo(dtype).eps)
+        self._latents: list[torch.Tensor] = []  # from which the known outputs were computed
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for pair in self._known.values() for tensor in pair if tensor is not None)
+        return super().nbytes + sum(latents.nbytes for latents in self._latents)
 
-    def observe(self, step: int, output: torch.Tensor, latents: torch.Tensor | None) -> torch.Tensor:
-        """Record a computed output, and return it with its share of the repayment. The `latents` are kept, uncopied."""
-        if step in self._known:  # a corrector
-            return output
-        pair = output.detach().clone(), _matching(latents, output)
-        self._known = dict([*list(self._known.items())[1 - WINDOW :], (step, pair)])
-        end = min((later for later in self._schedule.computed if later > step), default=self._schedule.steps)
+    def observe(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+        """The `sample` is the model's input, and is kept uncopied."""
+        self._known = dict([*list(self._known.items())[1 - WINDOW :], (step, output.detach().clone())])
+        self._latents = [*self._latents[1 - WINDOW :], _matching(sample, output)]
         self._prior.observe(step, np.zeros((1, 1, 0)))  # with no values to judge its models by
+        self._plan(step)
+        return output if self._exact else self._output(step, sample)
+
+    def forecast(self, step: int, sample: torch.Tensor) -> torch.Tensor:
+        """A corrector that reuses its predictor's output leaves nothing to repay."""
+        return self._output(step, sample) if step in self._known else super().forecast(step, sample)
+
+    def _weights(self, step: int, end: int) -> Array:
         weights = _summing_to_one(*(part[0] for part in self._prior.equations(step, end)))
         if self._exact:
             weights[0] = np.eye(len(self._known))[-1]
-        self._prior.apply(step, weights[None])
-        self._rows = dict(enumerate(weights.tolist(), step))
-        return output if self._exact else self.forecast(step, output, latents)
+        return weights[None]
 
-    def forecast(self, step: int, rough: torch.Tensor, latents: torch.Tensor | None) -> torch.Tensor:
-        """A closer output than `rough`, unless this step was not meant to be skipped."""
-        self._exact = self._exact and step in self._known
-        if step not in self._rows:
-            return rough
-        outputs, earlier = zip(*self._known.values(), strict=True)
+    def _output(self, step: int, sample: torch.Tensor) -> torch.Tensor:
+        outputs = list(self._known.values())
         total = weighted_sum(self._rows[step], outputs)
-        if (latents := _matching(latents, rough)) is not None:
+        if (latents := _matching(sample, total)).numel():
             part, dims = tuple(map(slice, latents.shape)), tuple(range(1, latents.ndim))
-            x, y = earlier[-1].float(), outputs[-1][part].float()
+            x, y = self._latents[-1].float(), outputs[-1][part].float()
             x = x - x.mean(dims, keepdim=True)
             slope = ((x * y).sum(dims, keepdim=True) / (x.square().sum(dims, keepdim=True) + 1e-12)).clamp(min=0)
-            total[part] += FOLLOWING * slope * (latents - weighted_sum(self._rows[step], earlier))
-        return total.to(rough.dtype)
+            total[part] += FOLLOWING * slope * (latents - weighted_sum(self._rows[step], self._latents))
+        return total.to(outputs[-1].dtype)
 
 
 def _summing_to_one(gram: Array, moments: Array) -> Array:
@@ -108,9 +107,9 @@ def _summing_to_one(gram: Array, moments: Array) -> Array:
     return np.array([row + (1 - row.sum()) * cheapest / cheapest.sum() for row in weights])
 
 
-def _matching(latents: torch.Tensor | None, output: torch.Tensor) -> torch.Tensor | None:
-    """The part of the latents that the output answers. Either may have further channels: a mask, or a variance."""
-    if latents is None or (latents.ndim, latents.device) != (output.ndim, output.device) or latents.ndim < 2:
-        return None
+def _matching(latents: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """The part of the latents that the output answers, if any. Either may have further channels: a mask, a variance."""
+    if (latents.ndim, latents.device) != (output.ndim, output.device) or latents.ndim < 2:
+        return NO_LATENTS
     differing = sum(a != b for a, b in zip(latents.shape, output.shape, strict=True))
-    return latents[tuple(map(slice, output.shape))] if differing < 2 and latents.is_floating_point() else None
+    return latents[tuple(map(slice, output.shape))] if differing < 2 and latents.is_floating_point() else NO_LATENTS

@@ -15,7 +15,7 @@ from cache_dit.caching.runtime.pipeline_run import PipelineRun
 from cache_dit.caching.runtime.run import PATIENCE, Branch, Cache, Run
 from cache_dit.caching.runtime.stats import CacheStats
 from cache_dit.caching.steps import schedulers
-from cache_dit.caching.steps.bare import BareForecaster, BareSchedule
+from cache_dit.caching.steps.bare import NO_LATENTS, BareForecaster, BareSchedule
 from cache_dit.caching.steps.dial import Source, plan_key
 from cache_dit.caching.steps.driver import Driver, SchedulerDriver
 from cache_dit.caching.steps.forecaster import sample_size
@@ -204,9 +204,12 @@ class _BareSteps(_Steps):
             if not tensor.is_floating_point() or id(tensor) in borrowed:
                 return tensor
             if (key := (path, tensor.shape)) not in branch.memory:
-                branch.memory[key] = BareForecaster(schedule, tensor.dtype)
-            method = branch.memory[key].observe if work else branch.memory[key].forecast
-            return method(step, tensor, latents.get(path))
+                branch.memory[key] = Driver(BareForecaster(schedule, tensor.dtype), self.run.warn_once)
+            driver = branch.memory[key]
+            if (step == driver.latest) if work else not driver.forecaster.has_history:  # a corrector is not recorded
+                return tensor
+            driver.computed = schedule.computed
+            return driver.answer(step, tensor if work else None, latents.get(path, NO_LATENTS))
 
         return trees.map_tensors(refined, output), work
 
