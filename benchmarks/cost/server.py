@@ -90,7 +90,7 @@ def measure(build, count, speedup):
     share = sum(batches) / sum(request[1] for request in requests)
     error = max(((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in zip(results, expected, strict=True))
     times = f"{in_server / count * 1e3:.1f} ms | {in_pipeline / count * 1e3:.1f} ms"
-    print(f"| {build.__name__} | {share:.3f} | {sum(batches) / len(batches):.1f} | {error:.0e} | {times} |", flush=True)
+    print(f"| {build.__name__} | {share:.1%} | {sum(batches) / len(batches):.1f} | {error:.0e} | {times} |", flush=True)
     return share <= 1.02 / speedup and in_server <= in_pipeline
 
 

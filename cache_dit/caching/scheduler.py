@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from cache_dit import checks, hooks, ranks, trees
 from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.plans.sources import source_of
 from cache_dit.caching.runtime import overrides
-from cache_dit.caching.runtime.stats import CacheStats
+from cache_dit.caching.runtime.stats import CacheStats, counted
 from cache_dit.caching.steps import schedulers
 from cache_dit.caching.steps.dial import Source, plan_key
 from cache_dit.caching.steps.driver import Driver, SchedulerDriver
@@ -142,7 +143,7 @@ class _Request:
         self.start = self.held = 0
         self.computed: list[bool] = []  # for each step that has been taken
         self.errors: dict[int, float] = {}
-        if (override := overrides.in_force()) and (source := source_of(override.config)):
+        if (override := overrides.in_force(self.notes.warn_once)) and (source := source_of(override.config)):
             self.source = source
         elif override:
             self.notes.warn_once("no_effect", "A wrapped scheduler has no blocks or layers, so it keeps its settings.")
@@ -245,19 +246,6 @@ class _Request:
     def report(self) -> list[CacheStats]:
         if not self.computed:
             return []
-        name, steps = type(self.scheduler).__name__, len(self.computed)
-        return [
-            CacheStats(
-                name=name,
-                steps=steps,
-                computed_steps=[step for step in range(steps) if self.computed[step]],
-                cached_steps=[step for step in range(steps) if not self.computed[step]],
-                calls=steps,
-                work=sum(self.computed),
-                cache_options={"name": name, "speedup": self.source.speedup},
-                forecast_errors=dict(self.errors),
-                bytes_held=self.held,
-                notes=list(self.notes.codes),
-                reasons=list(self.notes.codes.values()),
-            )
-        ]
+        stats = counted(type(self.scheduler).__name__, list(enumerate(map(float, self.computed))), self.notes)
+        options = {"name": stats.name, "speedup": self.source.speedup}
+        return [replace(stats, cache_options=options, forecast_errors=dict(self.errors), bytes_held=self.held)]

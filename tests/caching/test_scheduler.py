@@ -117,6 +117,20 @@ def test_none_is_refused_where_the_model_is_needed_and_an_output_is_ignored_wher
         output = guided(x, t) if scheduler.needs_model else torch.full_like(x, torch.nan)
         (x, *_) = scheduler.step(model_output=output, timestep=t, sample=x, generator=None, return_dict=False)
     assert x.equal(generate(cache_dit.wrap_scheduler(make(), speedup=3), 12))
+    assert scheduler.needs_model  # so a loop that takes skipped steps until then comes to an end
+
+
+@each_kind
+def test_other_arguments_that_are_none_stay_so(make):
+    scheduler, x = cache_dit.wrap_scheduler(make(), speedup=3), noise()
+    scheduler.set_timesteps(12)
+    nones = {
+        name: None for name, given in inspect.signature(scheduler.step).parameters.items() if given.default is None
+    }
+    options = nones | ({"eta": 1.0} if make is ddim else {})
+    for t in scheduler.timesteps:
+        x = scheduler.step(guided(x, t) if scheduler.needs_model else None, t, x, **options).prev_sample
+    assert x.isfinite().all()
 
 
 @each_kind

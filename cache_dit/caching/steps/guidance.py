@@ -20,25 +20,37 @@ def guidance_scales(pipe: Pipeline, step: int) -> list[object]:
     return [*scales, step < getattr(guider, "zero_init_steps", 0)]
 
 
-class Continuity:
-    """Whether each of the model's inputs continues the last, so that its outputs can be forecast call by call.
+class Guidance:
+    """Once the guidance has changed, the guided output's history is stale, and the calls' own forecasts have to do.
 
-    They do not if the solver adds fresh noise, or if the loop rotates, flips or shifts the latents for the model.
-    The guided output can be forecast all the same: the solver is known, and the loop moves that output back.
+    Those hold only while each of the model's inputs continues the last. It does not if the solver adds fresh noise,
+    or if the loop rotates, flips or shifts the latents for the model. The guided output is then all that can be
+    forecast, and its history is kept while the scale only drifts.
     """
 
     def __init__(self, stochastic: bool, device: torch.device) -> None:
-        self._computed: deque[tuple[torch.Tensor, torch.Tensor]] = deque(maxlen=2)  # what a call's forecast reads
-        self._broken = torch.full((), stochastic, device=device)
+        self._stale = self._jumped = False  # since the last computed step
+        self._seen: deque[tuple[torch.Tensor, torch.Tensor]] = deque(maxlen=2)  # what a call's forecast rests on
+        self._broken = torch.full((), stochastic, device=device)  # it stays there, so that a skipped step need not wait
 
-    def record(self, model_input: torch.Tensor, sample: torch.Tensor) -> None:
-        self._computed.append((thinned(model_input), thinned(sample)))
-
-    def broken(self, model_input: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        """Whether an input has failed to continue the last, now or before. The answer stays on the device."""
+    def see(self, changed: bool, jumped: bool, model_input: torch.Tensor, sample: torch.Tensor) -> None:
+        """Take in any step. The guidance has `jumped` if it has done more than go on drifting."""
+        self._stale, self._jumped = self._stale or changed, self._jumped or jumped
+        if not self._stale:
+            return
         now = thinned(model_input), thinned(sample)
-        for before in self._computed:
+        for before in self._seen:
             if [part.shape for part in before] == [part.shape for part in now]:
                 ours, theirs = (1 - torch.cosine_similarity(a, b, 0) for a, b in zip(now, before, strict=True))
                 self._broken = self._broken | (ours.to(theirs.device) > _FURTHER * theirs + _MARGIN)
-        return self._broken
+
+    def choose(self, guided: torch.Tensor, combined: torch.Tensor) -> torch.Tensor:
+        """For a skipped step: the guided output's forecast, or what the loop has made of the calls' own."""
+        return torch.where(self._broken.to(guided.device), guided, combined) if self._stale else guided
+
+    def keeps_history(self, model_input: torch.Tensor, sample: torch.Tensor) -> bool:
+        """For a computed step: whether the guided output's history still holds."""
+        keeps = not self._stale or (not self._jumped and bool(self._broken))
+        self._stale = self._jumped = False
+        self._seen.append((thinned(model_input), thinned(sample)))
+        return keeps

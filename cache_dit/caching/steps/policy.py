@@ -8,9 +8,9 @@ import torch
 from torch.nn import Module
 
 from cache_dit import ranks, trees
+from cache_dit.caching.bare.fingerprint import is_sharded_by_caller
+from cache_dit.caching.bare.model_run import ModelRun
 from cache_dit.caching.forecast import LinearForecaster
-from cache_dit.caching.runtime.fingerprint import is_sharded_by_caller
-from cache_dit.caching.runtime.model_run import ModelRun
 from cache_dit.caching.runtime.pipeline_run import PipelineRun
 from cache_dit.caching.runtime.run import PATIENCE, Branch, Cache, Run
 from cache_dit.caching.runtime.stats import CacheStats
@@ -19,7 +19,7 @@ from cache_dit.caching.steps.bare import NO_LATENTS, BareForecaster, BareSchedul
 from cache_dit.caching.steps.dial import Source, plan_key
 from cache_dit.caching.steps.driver import Driver, SchedulerDriver
 from cache_dit.caching.steps.forecaster import sample_size
-from cache_dit.caching.steps.guidance import Continuity, guidance_scales
+from cache_dit.caching.steps.guidance import Guidance, guidance_scales
 from cache_dit.caching.storage import LastValue, OutputForecaster, TensorStore
 from cache_dit.hooks import Call
 from cache_dit.models.protocols import Scheduler
@@ -33,7 +33,7 @@ class StepCache:
         """Accept every model, because a skipped step never enters it."""
 
     def start(self, run: Run) -> Cache:
-        return _BareSteps(run, self.source) if isinstance(run, ModelRun) else _Steps(run, self.source)
+        return _BareSteps(run, self.source) if isinstance(run, ModelRun) else _SchedulerSteps(run, self.source)
 
 
 @dataclass
@@ -44,11 +44,10 @@ class _Decision:
     guidance_changed: bool = False  # the step combines other calls than the one before, or combines them otherwise
     branches: list[Branch] = field(default_factory=list)  # those calls, and their scales, once the scheduler steps
     scales: list[object] = field(default_factory=list)
-    model_input: torch.Tensor | None = None  # of the first of them, until then
 
 
 class _Steps(Cache):
-    """On a skipped step each branch gets a forecast of its own, and the scheduler a better one of the guided output."""
+    """On a skipped step each branch gets a rough forecast of its own. Subclasses give the solver a better one."""
 
     def __init__(self, run: Run, source: Source) -> None:
         super().__init__(run)
@@ -58,22 +57,16 @@ class _Steps(Cache):
         self.restart()
 
     def restart(self) -> None:
-        self.computed: frozenset[int] | None = None
-        self.loops: dict[Scheduler, SchedulerDriver] = {}
-        self.continuity: Continuity | None = None
-        self.jumped = False  # whether the guidance has done more than drift since the last computed step
-        self.broken: torch.Tensor | None = None  # if it has changed at all: `continuity.broken`
         self.previous, self.decision = _Decision(), _Decision()
 
     def fork(self) -> "_Steps":
-        """A copy at the same point of the loop, which goes on by itself."""
-        shared = self.run, self.source, *self.loops, *self.run.branches.values(), *self.previous.branches
-        return copy.deepcopy(self, {id(item): item for item in (*shared, self.run.calls)})
+        return copy.deepcopy(self, {id(item): item for item in self._shared()})
+
+    def _shared(self) -> list[object]:
+        return [self.run, self.source, self.run.notes, self.run.calls, *self.run.calls, *self.previous.branches]
 
     def call(self, call: Call, branch: Branch) -> tuple[object, float]:
         self._decide(call, branch)
-        if self.decision.model_input is None:
-            self.decision.model_input = _latents(call)
         if self.decision.skip and branch.memory:
             return branch.memory["output"].forecast(self.run.step), 0.0
         output = call()
@@ -105,67 +98,86 @@ class _Steps(Cache):
 
     def _computes(self, call: Call, branch: Branch) -> bool:
         """Whether the model runs in the step that begins with this call."""
-        run, loop = self.run, self.loops.get(getattr(self.run, "scheduler", None))
-        if loop and (reason := loop.lost(run.step)):
-            run.fall_back("repeated_timestep", reason)
-        return self.computed is None or run.step in self.computed or not branch.memory
-
-    def step(self, scheduler: Scheduler, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        run, skip = self.run, self.decision.skip
-        assert isinstance(run, PipelineRun)
-        if not run.step and run.steps:
-            self.loops.setdefault(scheduler, SchedulerDriver())
-        loop, start = self.loops.get(scheduler), functools.partial(self._start, run, scheduler, sample)
-        if loop is None or not loop.follows(run.step, sample, run.step_arguments, start) or loop.lost(run.step):
-            return output
-        if not self.decision.branches:
-            self._compare_guidance(run, sample)
-        if skip and self.broken is not None:  # the pipeline has applied its new guidance to the calls' own forecasts
-            return torch.where(self.broken, loop.answer(run.step, None, sample), output)
-        answer = loop.answer(run.step, None if skip else output, sample)
-        if scheduler is run.scheduler and loop.driver and run.step in loop.driver.forecaster.errors:
-            self.errors[run.total_steps] = loop.driver.forecaster.errors[run.step]
-        return answer
-
-    def _compare_guidance(self, run: PipelineRun, sample: torch.Tensor) -> None:
-        """The guided output's history holds only while the same calls are combined in the same way.
-
-        Where the calls cannot be forecast, that history is all there is, so it then follows a scale that drifts.
-        """
-        now, before = self.decision, self.previous
-        assert self.continuity is not None
-        model_input, now.model_input = sample if now.model_input is None else now.model_input, None
-        now.branches, now.scales = run.calls, guidance_scales(run.pipe, run.step)
-        other_calls = now.guidance_changed or now.branches != before.branches
-        now.guidance_changed = bool(run.step) and (other_calls or now.scales != before.scales)
-        if now.guidance_changed:
-            self.jumped |= other_calls or not before.guidance_changed
-            if run.step == 1 and now.branches != before.branches:  # too early to know that positions kept their meaning
-                run.clear_history()
-            if now.skip and not before.guidance_changed and self.computed:
-                self.computed |= {run.step + 1}
-        if now.guidance_changed or self.broken is not None:
-            self.broken = self.continuity.broken(model_input, sample)
-        if not now.skip:
-            if self.broken is not None and (self.jumped or not self.broken):
-                for driver in self._drivers():
-                    driver.forecaster.forget()
-            self.jumped, self.broken = False, None
-            self.continuity.record(model_input, sample)
+        raise NotImplementedError
 
     def _size(self, latents: torch.Tensor) -> int:
         """The size that the schedule follows. Ranks must agree on it, also where their shards are uneven."""
         size = sample_size(latents)
         return ranks.largest_on_server(size, latents.device) if self.sharded_by_caller else size
 
-    def _start(self, run: PipelineRun, scheduler: Scheduler, sample: torch.Tensor) -> Driver:
+    def report(self, model: str, stats: CacheStats) -> list[CacheStats]:
+        errors = {step: self.errors[step] for step in stats.computed_steps if step in self.errors}
+        return [replace(stats, cache_options={"name": model, "speedup": self.source.speedup}, forecast_errors=errors)]
+
+
+class _SchedulerSteps(_Steps):
+    """For a loop whose scheduler we see: the guided output is forecast and repaid as it enters `scheduler.step`."""
+
+    run: PipelineRun
+
+    def restart(self) -> None:
+        super().restart()
+        self.computed: frozenset[int] | None = None
+        self.loops: dict[Scheduler, SchedulerDriver] = {}  # LTX-2 has a second one, for audio
+        self.guidance: Guidance | None = None
+        self.model_input: torch.Tensor | None = None  # of the step's first call, until the scheduler steps
+
+    def _shared(self) -> list[object]:
+        return [*super()._shared(), *self.loops]
+
+    def call(self, call: Call, branch: Branch) -> tuple[object, float]:
+        if self.model_input is None:
+            self.model_input = next(iter(trees.tensors(call.arguments).values()), None)
+        return super().call(call, branch)
+
+    def _computes(self, call: Call, branch: Branch) -> bool:
+        run, loop = self.run, self.loops.get(self.run.scheduler)
+        if loop and (reason := loop.lost(run.step)):
+            run.fall_back("repeated_timestep", reason)
+        return self.computed is None or run.step in self.computed or not branch.memory
+
+    def step(self, scheduler: Scheduler, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+        run, start = self.run, functools.partial(self._start, scheduler, sample)
+        if not run.step and run.steps:
+            self.loops.setdefault(scheduler, SchedulerDriver())
+        loop = self.loops.get(scheduler)
+        if loop is None or not loop.follows(run.step, sample, run.step_arguments, start) or loop.lost(run.step):
+            return output
+        assert loop.driver and self.guidance
+        if not self.decision.branches:
+            self._compare_guidance(self.guidance, sample)
+        if self.decision.skip:
+            return self.guidance.choose(loop.answer(run.step, None, sample), output)
+        answer = loop.answer(run.step, output, sample)
+        if scheduler is run.scheduler and run.step in (errors := loop.driver.forecaster.errors):
+            self.errors[run.total_steps] = errors[run.step]
+        return answer
+
+    def _compare_guidance(self, guidance: Guidance, sample: torch.Tensor) -> None:
+        """The guided output's history holds while the same calls are combined in the same way."""
+        run, now, before = self.run, self.decision, self.previous
+        model_input, self.model_input = sample if self.model_input is None else self.model_input, None
+        now.branches, now.scales = run.calls, guidance_scales(run.pipe, run.step)
+        other_calls = now.guidance_changed or now.branches != before.branches
+        changed = now.guidance_changed = bool(run.step) and (other_calls or now.scales != before.scales)
+        guidance.see(changed, changed and (other_calls or not before.guidance_changed), model_input, sample)
+        if not now.skip and not guidance.keeps_history(model_input, sample):
+            for driver in self._drivers():
+                driver.forecaster.forget()
+        if run.step == 1 and now.branches != before.branches:  # too early to know that positions kept their meaning
+            run.clear_history()
+        if changed and now.skip and not before.guidance_changed and self.computed:
+            self.computed |= {run.step + 1}
+
+    def _start(self, scheduler: Scheduler, sample: torch.Tensor) -> Driver:
+        run = self.run
         assert run.steps is not None
         model = next(run.models[branch.model] for branch in run.calls if branch.model in run.models)
         solver = schedulers.describe(scheduler, run.start, run.steps, run.step_arguments)
         key = plan_key(solver, trees.unwrapped(model), scheduler)
         forecaster = self.source.forecaster(solver, self._size(sample), key, run.warn_once)
         driver = Driver(forecaster, run.warn_once, filter(None, [run.boundary_step()]))
-        self.continuity = self.continuity or Continuity(solver.stochastic, sample.device)
+        self.guidance = self.guidance or Guidance(solver.stochastic, sample.device)
         if scheduler is run.scheduler:
             self.computed = driver.computed
         for each in (*self._drivers(), driver):  # they repay up to the next computed step
@@ -177,10 +189,6 @@ class _Steps(Cache):
 
     def nbytes(self) -> int:
         return sum(driver.nbytes for driver in self._drivers())
-
-    def report(self, model: str, stats: CacheStats) -> list[CacheStats]:
-        errors = {step: self.errors[step] for step in stats.computed_steps if step in self.errors}
-        return [replace(stats, cache_options={"name": model, "speedup": self.source.speedup}, forecast_errors=errors)]
 
 
 class _BareSteps(_Steps):
@@ -238,7 +246,3 @@ class _BareSteps(_Steps):
 def _kv_cache_tensors(call: Call) -> list[torch.Tensor]:
     """The tensors in containers that a model is given beside its latents. It may hand such a K/V cache back."""
     return [t for path, t in trees.tensors(list(call.arguments.values())[1:]).items() if len(path) > 1]
-
-
-def _latents(call: Call) -> torch.Tensor | None:
-    return next(iter(trees.tensors(call.arguments).values()), None)
