@@ -76,7 +76,7 @@ def uses_cuda_graphs() -> bool:
 
 
 @contextmanager
-def block_settings(quantized: bool) -> Iterator[None]:
+def block_settings(fullgraph: bool, quantized: bool) -> Iterator[None]:
     """The settings under which a block is compiled and run. torch has them only as global flags."""
     dynamo = torch._dynamo.config
     settings: list[tuple[object, str, object]] = [
@@ -89,7 +89,7 @@ def block_settings(quantized: bool) -> Iterator[None]:
         settings += [(inductor, f"coordinate_descent_{name}", True) for name in ("tuning", "check_all_directions")]
     # Older releases share the flags between threads. Only the thread that changed one puts it back.
     changes = [(owner, name, old, new) for owner, name, new in settings if (old := getattr(owner, name)) != new]
-    count = _swap_count(1)  # running no graph, as under a FLOP counter, is no error here
+    count = _swap_count(1 if fullgraph else -1)  # running no graph, as under a FLOP counter, is no error here
     try:
         for owner, name, _, new in changes:
             setattr(owner, name, new)

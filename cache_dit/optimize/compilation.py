@@ -80,12 +80,10 @@ class BlockCompiler:
         """Run `module` as one graph; failing that, in pieces; failing that, eagerly."""
         parts, kind, failure = trees.submodules(module), type(module), None
         lora.pass_scales_as_tensors(parts, (args, kwargs))
-        level = self.levels.get(kind, _WHOLE)
-        if level == _WHOLE and (self.options.get("fullgraph") is False or any(map(_is_wrapped, parts))):
-            level = _PIECES
+        level = max(self.levels.get(kind, _WHOLE), self._first_level(module, parts))
         while level != _EAGER:
             try:
-                with dynamo.block_settings(any(map(_has_quantized_weight, parts))):
+                with dynamo.block_settings(level == _WHOLE, any(map(_has_quantized_weight, parts))):
                     output = self.calls[level](module, *args, **kwargs)
                 break
             except dynamo.failures() as error:
@@ -99,6 +97,21 @@ class BlockCompiler:
                 "not_compiled", f"{kind.__name__} did not compile as one graph ({failure}). {what} eagerly."
             )
         return trees.map_tensors(lambda _, x: x.clone(), output) if reuses_memory(self.options) else output
+
+    def _first_level(self, module: Module, parts: list[Module]) -> int:
+        """Offloading wraps `forward` in code that moves weights, which has to stay outside any graph."""
+        wrapped = any("forward" in vars(part) for part in parts)
+        if wrapped and any(weight.is_meta for weight in module.parameters()):
+            text = "compile has no effect under sequential offload, which torch cannot trace; use group offload."
+            self.notes.warn_once("not_compiled", text)
+            return _EAGER
+        if (wrapped or hooks.attached(module, hooks.HookOrder.WEIGHTS)) and uses_cuda_graphs(self.options):
+            self.notes.warn_once(
+                "cuda_graphs",
+                "CUDA graphs are recorded again whenever offload or shard_weights moves a weight, which is slow;"
+                " use compile=True or the mode 'max-autotune-no-cudagraphs'.",
+            )
+        return _PIECES if wrapped or self.options.get("fullgraph") is False else _WHOLE
 
 
 class _Graph:
@@ -143,11 +156,6 @@ def _canonical(x: object) -> object:
 
 def _on_gpu(arguments: object) -> bool:
     return any(not x.is_cpu for x in trees.tensors(arguments).values())
-
-
-def _is_wrapped(module: Module) -> bool:
-    """Offloading wraps `forward` in code that moves weights, which has to stay outside any graph."""
-    return "forward" in vars(module)
 
 
 def _has_quantized_weight(module: Module) -> bool:

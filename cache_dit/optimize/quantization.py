@@ -31,6 +31,9 @@ class Quantization:
         _check_model(model)
         chosen = {name: (layer, _type_for(name, layer.weight, config)) for name, layer in _layers(model, config)}
         self.layers = {name: (layer, kind) for name, (layer, kind) in chosen.items() if kind}
+        if chosen:  # also where every layer has fallen back to another type
+            weight = next(iter(chosen.values()))[0].weight
+            quant_types.check_runs(config.quant_type, _device_for(weight), weight.dtype)
         if not self.layers:
             raise ValueError(f"quantize_config={describe(config)} fits no linear layer of {type(model).__name__}")
         uses = {(name_of(kind), _device_for(x.weight), x.weight.dtype): kind for x, kind in self.layers.values()}

@@ -34,9 +34,9 @@ def short(name="flux"):
 
 
 def picture(pipe, steps=2, side=32, **call):
-    if not call and side == 32:
+    if type(pipe).__name__ != "FluxPipeline":
         return reference.generate(pipe, 0, steps)
-    tokens, pooled, *_ = reference.embeddings(0, 1, pipe.transformer.device)
+    tokens, pooled, *_ = (x.to(pipe.transformer.dtype) for x in reference.embeddings(0, 1, "cpu"))
     call |= {"height": side, "width": side, "output_type": "pt", "generator": torch.Generator().manual_seed(0)}
     return pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, num_inference_steps=steps, **call).images
 

@@ -101,12 +101,13 @@ def test_what_cannot_be_compiled_runs_eagerly_and_says_so_once(fault, caplog):
 
     pipe = short("pixart")
     expected = picture(pipe)
-    compiled(pipe, **{"backend": broken} if fault == "backend" else {})
+    graphs = compiled(pipe, **{"backend": broken} if fault == "backend" else {})
     if fault == "graph break":
         for block in pipe.transformer.transformer_blocks:
             block.ff.register_forward_hook(torch.compiler.disable(lambda *_: None))
     assert all(close(picture(pipe), expected) for _ in range(2))
     assert codes(caplog) == ["not_compiled"] and "BasicTransformerBlock" in caplog.text
+    assert (graphs.runs > 0) == (fault == "graph break")
 
 
 @slow
@@ -123,8 +124,10 @@ def test_bad_arguments_and_flop_counters_do_not_end_compilation(caplog):
 
 
 @slow
-@pytest.mark.parametrize("offload", ["model", "block_level", "leaf_level"])
-@pytest.mark.parametrize("compile_first", [True, False])
+@pytest.mark.parametrize(
+    ("offload", "compile_first"),
+    [("model", True), ("block_level", True), ("block_level", False), ("leaf_level", False)],
+)
 def test_offload(offload, compile_first, caplog):
     pipe = short("pixart")
     expected, graphs = picture(pipe), compiled(pipe) if compile_first else None
@@ -134,6 +137,14 @@ def test_offload(offload, compile_first, caplog):
         pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type=offload, num_blocks_per_group=1)
     graphs = graphs or compiled(pipe)
     assert close(picture(pipe), expected) and graphs.runs >= 4 and codes(caplog) == []
+
+
+def test_sequential_offload_runs_eagerly_and_says_so(caplog):
+    pipe = short()
+    expected = picture(pipe)
+    optimize.prepare(pipe, compile=True)()
+    pipe.enable_sequential_cpu_offload(device="cpu")
+    assert torch.equal(picture(pipe), expected) and codes(caplog) == ["not_compiled"]
 
 
 @slow

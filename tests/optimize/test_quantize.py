@@ -37,7 +37,7 @@ def test_each_type_keeps_the_picture_or_is_refused_with_one_that_runs(kind, floa
     expected = picture(pipe)
     if quant_types.why_not(kind, torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.bfloat16):
         assert kind in ("float8_per_block", "int4_weight_only", "nvfp4")
-        with pytest.raises(ValueError, match=f"'{kind}' cannot run in torch.bfloat16.*'float8_per_row' can|fits no"):
+        with pytest.raises(ValueError, match=f"'{kind}' cannot run in torch.bfloat16.*'float8_per_row' can"):
             optimize.quantize(pipe, kind)
         assert torch.equal(picture(pipe), expected)
     else:
