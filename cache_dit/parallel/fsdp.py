@@ -24,7 +24,7 @@ from cache_dit.hooks import Call, Handler, HookOrder
 from cache_dit.models import internals
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
-from cache_dit.parallel.comm.checksums import map_parts, parts
+from cache_dit.parallel.comm.checksums import is_shard, map_parts, parts
 from cache_dit.parallel.comm.group import RankGroup
 
 _LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)  # all that is sharded outside the blocks
@@ -269,7 +269,7 @@ def _units(module: Module) -> Iterator[tuple[Module, int]]:
 
 def _can_shard(weight: Tensor) -> bool:
     """Plain weights can be, and quantised ones that say what they are made of and take shards in its place."""
-    if type(weight) is nn.Parameter or parts(weight)[0] is weight or issubclass(type(weight), nn.Parameter):
+    if parts(weight)[0] is weight:
         return type(weight) is nn.Parameter
     mesh = DeviceMesh.from_group(dist.group.WORLD, weight.device.type)  # type: ignore[arg-type]
     try:
@@ -279,9 +279,7 @@ def _can_shard(weight: Tensor) -> bool:
 
 
 def _is_sharded(weight: Tensor | None) -> bool:
-    return (
-        weight is not None and type(weight) is not nn.Parameter and any(hasattr(x, "placements") for x in parts(weight))
-    )
+    return is_shard(weight) or any(map(is_shard, parts(weight)))
 
 
 def _slots(module: Module) -> list[_Slot]:
@@ -319,7 +317,7 @@ def _rows_of(mesh: DeviceMesh, device: torch.device, x: Tensor) -> Tensor:
 
 def _gather(weights: list[Tensor], group: RankGroup) -> Callable[[], list[Tensor]]:
     """Start one all-gather of the bytes of these sharded weights. The result waits for them, whole."""
-    shards: list[Any] = [x for weight in weights for x in parts(weight) if hasattr(x, "placements")]
+    shards: list[Any] = [x for weight in weights for x in parts(weight) if is_shard(x)]
     sizes = [-(-len(x) // group.size) * x.numel() // len(x) * x.element_size() for x in shards]
     with torch.no_grad():
         mine = [x.to_local().contiguous().view(-1).view(torch.uint8) for x in shards]
@@ -328,7 +326,7 @@ def _gather(weights: list[Tensor], group: RankGroup) -> Callable[[], list[Tensor
     )
 
     def whole(pieces: Iterator[Tensor], x: Tensor) -> Tensor:
-        if not hasattr(x, "placements"):
+        if not is_shard(x):
             return x
         values = (
             next(pieces).clone(memory_format=torch.contiguous_format).view(-1).view(x.dtype)[: x.numel()].view(x.shape)

@@ -14,6 +14,7 @@ from cache_dit import hooks, trees
 from cache_dit.caching.runtime import overrides
 from cache_dit.models import blocks, conventions, internals, pipelines
 from cache_dit.models.protocols import Target
+from cache_dit.parallel.comm.checksums import is_shard
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.user_code import Structure, is_library_code
 
@@ -105,8 +106,7 @@ def is_quantised(module: Module) -> bool:
     """Whether any weight in it is packed, by whatever library: in a class of its own, or as a matrix of bytes."""
     weights = (x for part in trees.submodules(module) for x in internals.own_state(part) if x.dtype != torch.bool)
     return any(
-        (x.ndim > 1 and x.element_size() == 1)
-        or not (type(x) in (nn.Parameter, torch.Tensor) or hasattr(x, "placements"))
+        (x.ndim > 1 and x.element_size() == 1) or not (type(x) in (nn.Parameter, torch.Tensor) or is_shard(x))
         for x in weights
     )
 

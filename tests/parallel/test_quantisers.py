@@ -125,7 +125,7 @@ def test_quantised_weights_are_compared_and_then_sharded_or_refused(name):
     QUANTISERS[name](model)
     assert inspection.is_quantised(model)
     expected, size = reference.generate(pipe, 0, 1), held(model)
-    packed = parts(model.single_transformer_blocks[0].attn.to_q.weight)[0]
+    packed = parts(model.single_transformer_blocks[0].attn.to_q.weight)[0].as_subclass(torch.Tensor).detach()
 
     def work(rank):
         packed.view(torch.uint8)[3, -1] ^= rank

@@ -4,7 +4,9 @@ import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,11 +26,7 @@ def checksum(values: Iterable[object]) -> int:
         if isinstance(value, torch.Generator) and value is not torch.default_generator:  # that one is broadcast
             value = value.get_state()
         if isinstance(value, Tensor) and value.numel():
-            # A sum of 32-bit words times random 64-bit keys: two tensors collide with a chance of about 2 ** -32.
-            data = unexpanded(value.detach(), range(value.ndim)).reshape(-1).contiguous().view(torch.uint8)
-            data = F.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data
-            words, keys = (data.clone() if data.storage_offset() % 4 else data).view(torch.int32), _keys(data.device)
-            value = torch.stack([(chunk * keys[: len(chunk)]).sum() for chunk in words.split(_CHUNK)]).cpu().numpy()
+            value = _keyed_sums(unexpanded(value.as_subclass(Tensor).detach(), range(value.ndim)))
         if hasattr(value, "tobytes"):
             total = zlib.crc32(value.tobytes(), total)
     return total
@@ -39,17 +37,13 @@ def weights_checksum(weights: list[Tensor], known: dict[int, tuple[int, int]]) -
 
     torch does not count writes through `.data`, as in fusing a LoRA, so an even sample of them all is read each time.
     """
-    sums, samples = [], defaultdict(list)
-    plain = [[x for x in parts(weight) if type(x) is Tensor] for weight in weights]  # each rank has other shards
-    stride = sum(x.nbytes for found in plain for x in found) // _SAMPLED_BYTES | 1
-    for weight, found in zip(weights, plain, strict=True):
-        writes = sum(map(internals.write_count, found))
-        if known.get(id(weight), (None,))[0] != writes:
-            known[id(weight)] = writes, checksum(found)
-        sums.append(known[id(weight)][1])
-        for x in found:
-            samples[x.device, x.dtype].append(x.reshape(-1)[::stride])
-    return checksum([torch.tensor(sums, device="cpu"), *map(torch.cat, samples.values())])
+    plain = [x for weight in weights for x in parts(weight) if not is_shard(x)]  # each rank has other shards
+    stride, samples = sum(x.nbytes for x in plain) // _SAMPLED_BYTES | 1, defaultdict(list)
+    for x in plain:
+        if known.get(id(x), (None,))[0] != (writes := internals.write_count(x)):
+            known[id(x)] = writes, checksum([x])
+        samples[x.device, x.dtype].append(x.as_subclass(Tensor).reshape(-1)[::stride])
+    return checksum([np.array([known[id(x)][1] for x in plain]), *map(torch.cat, samples.values())])
 
 
 def sketch(x: Tensor) -> Tensor:
@@ -61,24 +55,39 @@ def sketch(x: Tensor) -> Tensor:
     return rows.mul_(signs[: len(rows), None]).mul_(signs[1:].unfold(0, SKETCH_SIZE, 1)).sum(0)
 
 
-def map_parts(change: Callable[[Tensor], Tensor], weight: Tensor) -> Tensor:
+def map_parts(change: Callable[[Tensor], Tensor], weight: Any) -> Tensor:
     """`change(weight)`, or a quantised weight rebuilt with `change` applied to its integers, scales and so on."""
     if not _has_parts(weight):
         return change(weight)
-    names, context = weight.__tensor_flatten__()  # type: ignore[attr-defined]
+    names, context = weight.__tensor_flatten__()
     changed = {name: map_parts(change, getattr(weight, name)) for name in names}
-    return weight.__tensor_unflatten__(changed, context, weight.shape, weight.stride())  # type: ignore[attr-defined]
+    return weight.__tensor_unflatten__(changed, context, weight.shape, weight.stride())
 
 
-def parts(weight: Tensor) -> list[Tensor]:
-    """The tensors that `map_parts` would change. A parameter of any class counts as a plain tensor."""
+def parts(weight: Any) -> list[Tensor]:
+    """The tensors that `map_parts` would change."""
     if _has_parts(weight):
-        return [x for name in weight.__tensor_flatten__()[0] for x in parts(getattr(weight, name))]  # type: ignore[attr-defined]
-    return [weight.as_subclass(Tensor) if issubclass(type(weight), torch.nn.Parameter) else weight]
+        return [x for name in weight.__tensor_flatten__()[0] for x in parts(getattr(weight, name))]
+    return [weight]
+
+
+def is_shard(x: Tensor | None) -> bool:
+    """Whether it is a DTensor, which is slow to import."""
+    return hasattr(type(x), "placements")
 
 
 def _has_parts(weight: Tensor) -> bool:
-    return hasattr(weight, "__tensor_flatten__") and not hasattr(weight, "placements")  # a DTensor is one part
+    return hasattr(weight, "__tensor_flatten__") and not is_shard(weight)
+
+
+def _keyed_sums(x: Tensor) -> np.ndarray:
+    """Sums of 32-bit words times random 64-bit keys. Two tensors' are equal with a chance of about 2 ** -32."""
+    data, keys = x.contiguous().view(-1).view(torch.uint8), _keys(x.device)
+    if len(data) % 4 or data.storage_offset() % 4:
+        data = torch.cat([data, data.new_zeros(-len(data) % 4)])
+    wide = torch.empty_like(keys[: len(data) // 4])
+    sums = [wide[: len(x)].copy_(x).mul_(keys[: len(x)]).sum() for x in data.view(torch.int32).split(_CHUNK)]
+    return torch.stack(sums).cpu().numpy()
 
 
 @functools.cache

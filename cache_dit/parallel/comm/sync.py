@@ -58,7 +58,9 @@ def assert_in_sync(
     if len(set(settings)) > 1:
         raise ValueError(f"the ranks were given different shapes or settings; rank {dist.get_rank()} has {what:.2000}")
     if len(set(placements)) == 1 < len(set(digests)):
-        raise ValueError("the ranks were given different values in their weights; load the same model and adapters")
+        raise ValueError(
+            "the ranks were given different values in their weights; give each the same weights, adapters and scales"
+        )
     if len(set(inputs)) > 1 or ((sketches - sketches[0]).norm(dim=2, keepdim=True) > slack[0]).any():
         raise ValueError(
             "the ranks were given different values, and would make parts of different pictures; give each the same "

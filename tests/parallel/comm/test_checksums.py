@@ -47,7 +47,9 @@ def test_large_weights_are_read_again_only_when_they_change(monkeypatch):
     weights, known, read = [torch.nn.Parameter(noise(64, 64), False) for _ in range(3)], {}, []
     seen = [weights_checksum(weights, known)]
     monkeypatch.setattr(
-        checksums, "checksum", lambda values: read.append(sum(map(torch.numel, values))) or checksum(values)
+        checksums,
+        "checksum",
+        lambda values: read.append(sum(x.numel() for x in values if torch.is_tensor(x))) or checksum(values),
     )
     assert weights_checksum(weights, known) == seen[0] and sum(read) < 100
     weights[1][5, 7] += 1e-6
