@@ -477,7 +477,8 @@ def ltx2_with_audio():
 def cosmos():
     """It steps its scheduler twice at each timestep, and applies its guidance in between."""
     transformer = untrained("CosmosTransformer3DModel")
-    checker = torch.nn.Identity()  # it checks only prompts and decoded videos
+    checker = torch.nn.Identity()  # it would check only prompts and decoded videos
+    checker.device, checker.dtype = transformer.device, transformer.dtype
     scheduler = diffusers.EDMEulerScheduler(final_sigmas_type="sigma_min")
     pipe = assemble("CosmosTextToWorldPipeline", transformer=transformer, scheduler=scheduler, safety_checker=checker)
     text = noise(1, 5, transformer.config.text_embed_dim)

@@ -47,8 +47,6 @@ class ModelRun(BareRun):
         self._tracks: dict[int, _Track] = {}
         self._called: list[int] = []  # positions, since the step or its latest repeat began
         self._strays: set[int] = set()  # steps at which unknown latents came up
-        self._edited: np.ndarray | bool = False  # the samples that were edited before this step
-        self._pace = 0.0  # how far the time has moved in its last step
         self._first: trees.Arguments = {}
         self._warmup = WarmupCall()
         super().__init__(policy, notes)
@@ -60,7 +58,7 @@ class ModelRun(BareRun):
     def _is_next(self, now: Fingerprint) -> bool:
         """Whether the call has the last step's shape and conditioning, and its time moves at about the last pace."""
         alike = (now.latents[0] == call.latents[0] and not now.conditioning_distance(call) for call in self.latest)
-        return self._pace / 2 < abs((now.time or 0) - (self.time or 0)) < 2 * self._pace and any(alike)
+        return self.pace / 2 < self.pace_to(now) < 2 * self.pace and any(alike)
 
     def answer(self, call: Call, now: Fingerprint) -> object:
         still = not self.direction and not self.move_to(now.time)
@@ -95,10 +93,10 @@ class ModelRun(BareRun):
 
     def _begin_time(self, now: Fingerprint) -> None:
         replaced = ~np.any([now.related(call) for call in self.latest], axis=0)
-        if np.any(self._edited) and replaced.any():
+        if np.any(self.edited) and replaced.any():
             self.fall_back("unfollowed_loop", _MOVING)
-        self._pace, self.samples = abs((now.time or 0) - (self.time or 0)), self.latest[0].samples
-        self._edited = self.find_edits(now, replaced)
+        self.samples = self.latest[0].samples
+        self.find_edits(now, replaced)
 
     def position_of(self, model: str) -> int:
         return self._position
@@ -149,7 +147,7 @@ class ModelRun(BareRun):
         return min(calls, key=lambda p: (now.distance(calls[p]), now.conditioning_distance(calls[p])), default=None)
 
     def _continues(self, now: Fingerprint, track: _Track) -> bool:
-        return now.continues(track.call, self._edited if track.call.time != now.time else False)
+        return now.continues(track.call, self.edited if track.call.time != now.time else False)
 
     def _called_again(self, now: Fingerprint) -> _Track | None:
         """The branch that this call repeats at the same timestep, with the same conditioning but moved latents."""

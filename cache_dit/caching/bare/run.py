@@ -14,7 +14,7 @@ from cache_dit.hooks import Call
 from cache_dit.logger import Notes
 
 BARE = "transformer"  # a bare model's name in runs and statistics
-_LEAP, _RECORD = 3, 1.5  # no solver moves a sample so many times as far as in the last two steps, and as in any
+_LEAP, _RECORD = 3, 1.5  # at one pace, no solver moves a sample so much further than in the last two steps, and any
 
 
 class BareRun(BatchRun):
@@ -25,6 +25,8 @@ class BareRun(BatchRun):
     def __init__(self, policy: Policy, notes: Notes) -> None:
         self.finished = False
         self.latest: deque[Fingerprint] = deque(maxlen=4 * MAX_CALLS)  # the calls at the current time
+        self.pace = 0.0  # how far the time went in its latest move
+        self.edited: np.ndarray | bool = False  # the samples that the loop has edited before this step
         self._strides: list[np.ndarray] = []  # how far each sample has moved in each step
         super().__init__(policy, notes)
 
@@ -40,10 +42,14 @@ class BareRun(BatchRun):
                 "the samples of a batch are at different timesteps; give each request's scheduler to"
                 " cache_dit.wrap_scheduler instead",
             )
+        self.pace = self.pace_to(now) or self.pace
         if self.see(now.time):
             self.latest.clear()
         self.latest.append(now)
         return self.call(BARE, call)
+
+    def pace_to(self, now: Fingerprint) -> float:
+        return 0.0 if now.time is None or self.time is None else abs(now.time - self.time)
 
     def reverses(self, now: Fingerprint) -> bool:
         move = self.move_to(now.time)
@@ -55,19 +61,22 @@ class BareRun(BatchRun):
         """Whether the time moves on, but the latents of all samples are new."""
         return bool(self.move_to(now.time)) and not any(now.related(call).any() for call in self.latest)
 
-    def find_edits(self, now: Fingerprint, replaced: np.ndarray | bool = False) -> np.ndarray | bool:
+    def find_edits(self, now: Fingerprint, replaced: np.ndarray | bool = False) -> None:
         """At a step's first call: forget the samples that have leapt since the last step, or were `replaced`."""
         moves = [now.moves(call) for call in self.latest if call.latents[0] == now.latents[0]]
         if not moves:
-            return False
+            self.edited = False
+            return
         move = np.min(moves, axis=0)
         if self._strides and self._strides[-1].shape != move.shape:
-            self._strides.clear()
-        edited = replaced | (move > LATENT_EDIT / math.sqrt(2))
-        if edited.any():
-            strides = np.array(self._strides or [move])
-            edited = replaced | (edited & (move > _LEAP * strides[-2:].max(0)) & (move > _RECORD * strides.max(0)))
-        self._strides.append(np.where(edited, self._strides[-1] if self._strides else 0, move))
+            self._strides, self.edited = [], False
+        leaps = (move > LATENT_EDIT / math.sqrt(2)) & (len(self._strides) > 1)
+        if leaps.any():
+            strides = np.array(self._strides) * max(1, self.pace_to(now) / (self.pace or math.inf))
+            leaps &= (move > _LEAP * strides[-2:].max(0)) & (move > _RECORD * strides.max(0))
+        edited = leaps | replaced
+        # An edit is no stride of the solver's, unless it comes twice in a row.
+        self._strides.append(np.where(edited > self.edited, self._strides[-1] if self._strides else 0, move))
+        self.edited = edited
         if edited.any():
             self.clear_history("the loop edits its latents", torch.from_numpy(edited))
-        return edited

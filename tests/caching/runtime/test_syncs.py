@@ -32,4 +32,7 @@ def test_after_the_first_step_a_computed_one_waits_once_and_a_skipped_one_never(
     with Reads(pipe.scheduler) as reads, torch.no_grad():
         pipe(24)
     del reads.counts[0]
-    assert reads.counts == dict.fromkeys(cache_dit.summary(pipe, logging=False)[0].computed_steps[1:], 1)
+    _, *computed = cache_dit.summary(pipe, logging=False)[0].computed_steps
+    assert list(reads.counts) == computed
+    assert max(reads.counts.values()) <= 2  # the first two also look for an area that the model leaves fixed
+    assert {reads.counts[step] for step in computed[2:]} == {1}
