@@ -1,37 +1,61 @@
-"""Describe a k-diffusion sampler as a `Solver`, by running it on unit vectors with a stand-in for the model."""
+"""Describe a k-diffusion sampler as a `Solver`, by running it on unit vectors with a dummy for the model."""
 
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from cache_dit import trees
 from cache_dit.caching.steps.solver import Array, Solver
+from cache_dit.models import conventions, internals
 
 MOST_CALLS = 4  # of the model, for each of the sigmas
 DETAIL = 0.25  # the size of what a model reads off its latents alone, against 1 for the whole image
+LEAST_MEMORY = 0.1  # LCM has none, and an ancestral sampler over half
 _ADAPTIVE = "it is adaptive: its steps depend on what the model returns"
+_REPEATS = "it repeats a call at one sigma, so it is adaptive or applies guidance; give guidance to `model` instead"
 _SPARE, _CHECK = -1, -2  # the probe's last elements: one shows the sampler's added noise, one whether it is linear
 _CHECK_SIZE = 100  # of the model's outputs in the latter: enough to meet any clamp
 
 
 class Unsupported(Exception):
-    """Why a sampler has to run exactly."""
+    """Why a sampler has to run uncached."""
+
+
+class Trial(NamedTuple):
+    """What the trial runs show. A step is one call of the model."""
+
+    solver: Solver  # its *output* is k-diffusion's derivative, `(x - denoised) / sigma`
+    sigmas: Array  # of each step, as the model is given them
+    renews_noise: bool  # each latent is little but the last denoised one and fresh noise, as with LCM
+
+
+class ModelCall(NamedTuple):
+    """A sampler's call of its model."""
+
+    x: torch.Tensor
+    sigma: torch.Tensor
+    others: trees.Arguments
+    run: Callable[[], torch.Tensor]
 
 
 class ModelProxy:
     """Passes for `model`, whose attributes samplers read, but sends its calls to `handler`."""
 
-    def __init__(self, model: object, handler: Callable[..., torch.Tensor], writable: bool) -> None:
+    def __init__(self, model: object, handler: Callable[[ModelCall], torch.Tensor], writable: bool) -> None:
         vars(self).update(_model=model, _handler=handler, _writable=writable)
 
     def __call__(self, *args: object, **kwargs: object) -> torch.Tensor:
-        return vars(self)["_handler"](*args, **kwargs)
+        given: trees.Arguments = {**dict(enumerate(args)), **kwargs}
+        named = (name for name in kwargs if len(args) < 2 and conventions.matches("time", name))
+        sigma = given.pop(next(named, [*given, None, None][1]), None)
+        x = given.pop(next(iter(given), None), None)
+        return self._handler(ModelCall(x, sigma, given, lambda: self._model(*args, **kwargs)))
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_model"], name)
 
     @property  # type: ignore[misc]
@@ -45,30 +69,27 @@ class ModelProxy:
             vars(self)[name] = value
 
 
-class _OnesForRandom(TorchDispatchMode):
+class _OnesForRandom(internals.TorchDispatchMode):
     """In this thread, every random tensor is ones, and no generator advances."""
 
     def __torch_dispatch__(
-        self, func: torch._ops.OpOverload, types: object, args: Sequence = (), kwargs: Mapping | None = None
+        self, func: internals.OpOverload, types: object, args: Sequence = (), kwargs: Mapping | None = None
     ) -> object:
         kwargs = dict(kwargs or {})
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        if func._schema.is_mutable:
+        if internals.is_mutable(func):
             return args[0].fill_(1)
         meta = {name: value for name, value in {"device": "meta", "generator": None}.items() if name in kwargs}
         shaped = func(*(arg.to("meta") if torch.is_tensor(arg) else arg for arg in args), **kwargs | meta)
         return torch.ones_like(shaped, device="cpu")
 
 
-def describe(sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments) -> tuple[Solver, Array]:
-    """The solver of this call of `sampler`, and the sigma of each call that it will make of its model.
-
-    The solver's *output* is k-diffusion's derivative, `(x - denoised) / sigma`. Sigmas up to 1 are taken for those of
-    flow matching, and others for those of a variance-exploding model.
-    """
+def describe(sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments, flow_matching: bool | None) -> Trial:
+    """What this call of `sampler` will do. Unless `flow_matching` says, sigmas up to 1 are taken for a flow model's."""
     grid = torch.as_tensor(list(call.arguments.values())[2])
-    width, is_flow = MOST_CALLS * len(grid) + 2, bool((grid <= 1.001).all())
+    width = MOST_CALLS * len(grid) + 2
+    is_flow = bool((grid <= 1.001).all()) if flow_matching is None else flow_matching
     sigmas, by_image = _run(sampler, call, width, lambda x, sigma, unit: unit)
     steps, stochastic = len(sigmas), bool(by_image[:, _SPARE].any())
     if not steps:
@@ -94,7 +115,14 @@ def describe(sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments)
     on_value, on_x = np.array([_denoiser(sigma, is_flow, stochastic) for sigma in sigmas]).T
     c_out, c_skip = -sigmas / on_value, (1 - on_x) / on_value
     response = responses[1] / scale[:, None]
-    return Solver(np.clip(ends / scale, 0, 1), c_out, c_skip, response, stochastic).checked(), sigmas
+    solver = Solver(np.clip(ends / scale, 0, 1), c_out, c_skip, response, stochastic, image=(-sigmas, np.ones(steps)))
+    return Trial(solver.checked(), sigmas, stochastic and _memory(responses[0]) < LEAST_MEMORY)
+
+
+def _memory(response: Array) -> float:
+    """The share of a typical latent's image that comes from outputs before the last one."""
+    weights = abs(response[2:-1])
+    return float(np.median(np.tril(weights).sum(1) / (weights.sum(1) + 1e-12))) if len(weights) else 1.0
 
 
 def _denoiser(sigma: float, is_flow: bool, stochastic: bool) -> tuple[float, float]:
@@ -125,13 +153,17 @@ def _run(
     sigmas: list[float] = []
     latents: list[torch.Tensor] = []
 
-    def stand_in(x: torch.Tensor, sigma: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
-        step = len(sigmas)
+    def dummy(asked: ModelCall) -> torch.Tensor:
+        step, x = len(sigmas), asked.x
         if step == width - 2:
             raise Unsupported(f"it is adaptive, or calls the model over {MOST_CALLS} times a step")
-        if not all(any(value is own for own in given) for value in (*args, *kwargs.values())):
+        if not all(any(value is own for own in given) for value in asked.others.values()):
             raise Unsupported("it gives the model arguments of its own, as CFG++ does to read the unconditional output")
-        sigmas.append(float(torch.as_tensor(sigma).flatten()[0]))
+        level = float(torch.as_tensor(asked.sigma).flatten()[0])
+        repeats = sum(level == before and x.equal(latent) for before, latent in zip(sigmas, latents, strict=True))
+        if repeats and repeats >= (torch.as_tensor(grid) == level).sum():  # a step of no width repeats its call too
+            raise Unsupported(_REPEATS)  # something else must differ, even if it is hidden in the model
+        sigmas.append(level)
         latents.append(x.clone())
         unit = torch.zeros_like(x)
         unit[..., step] = 1
@@ -144,7 +176,7 @@ def _run(
     quiet = {"callback": None, "disable": True, "noise_sampler": lambda *_: torch.ones_like(x)}
     arguments = {name: _quieted(value, call.signature.parameters[name], quiet) for name, value in options}
     arguments |= {name: value for name, value in quiet.items() if name in call.signature.parameters}
-    arguments |= {model_name: ModelProxy(model, stand_in, writable=False), x_name: x}
+    arguments |= {model_name: ModelProxy(model, dummy, writable=False), x_name: x}
     arguments[sigmas_name] = grid.cpu().clone() if torch.is_tensor(grid) else copy.copy(grid)
     probe = inspect.BoundArguments(call.signature, arguments)
     probe.apply_defaults()
@@ -160,11 +192,11 @@ def _with_items(value: object) -> list[object]:
     return [value, *items, *(part for item in items if isinstance(item, dict) for part in item.values())]
 
 
-def _quieted(value: Any, parameter: inspect.Parameter, quiet: Mapping[str, object]) -> object:
+def _quieted(value: object, parameter: inspect.Parameter, quiet: Mapping[str, object]) -> object:
     """An argument for the trial run. `*args` and `**kwargs` lose their callbacks."""
-    if parameter.kind is parameter.VAR_POSITIONAL:
+    if parameter.kind is parameter.VAR_POSITIONAL and isinstance(value, tuple):
         return tuple(None if callable(item) else _own(item) for item in value)
-    if parameter.kind is parameter.VAR_KEYWORD:
+    if parameter.kind is parameter.VAR_KEYWORD and isinstance(value, dict):
         return {name: quiet.get(name, _own(item)) for name, item in value.items()}
     return _own(value)
 

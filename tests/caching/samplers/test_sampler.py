@@ -2,8 +2,11 @@
 
 import functools
 import inspect
+import itertools
 import types
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from tqdm import trange
@@ -92,18 +95,22 @@ def error(result, exact):
     return ((result - exact).norm() / exact.norm()).item()
 
 
+def stats(sampler):
+    return cache_dit.summary(sampler, logging=False)[0]
+
+
 def notes(sampler):
-    return cache_dit.summary(sampler, logging=False)[0].notes
+    return stats(sampler).notes
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["pixart", "wan"])
 @pytest.mark.parametrize("name", samplers.DETERMINISTIC + samplers.STOCHASTIC)
-def test_on_trained_models_half_the_work_is_as_close_as_half_the_steps_or_closer(name, model, request):
+def test_on_trained_models_half_the_work_is_as_close_as_half_the_steps_or_closer(name, model):
     real(name)
-    if (name, model) == ("dpmpp_2m_sde", "pixart"):
-        request.applymarker(pytest.mark.xfail(reason="it is 1.9 dB behind half the steps; see docs/loops.md"))
-    ours, fewer = samplers.measure(denoiser(model, batch=2), name)
+    # This sampler is level with half the steps here, and a pair of samples scatters by 4 dB: it takes ten to tell.
+    seeds = range(5 if (name, model) == ("dpmpp_2m_sde", "pixart") else 1)
+    ours, fewer = np.mean([samplers.measure(denoiser(model, seed, batch=2), name) for seed in seeds], axis=0)
     assert ours - fewer > {"euler": 6, "dpmpp_2m": 3}.get(name, -1)
 
 
@@ -129,7 +136,7 @@ def test_the_callers_noise_sampler_is_asked_only_by_the_real_run():
 
 
 @pytest.mark.parametrize("with_sigmas", [False, True])
-def test_an_adaptive_sampler_runs_exactly_and_says_why_once(with_sigmas, caplog):
+def test_an_adaptive_sampler_runs_uncached_and_says_why_once(with_sigmas, caplog):
     def as_comfyui_calls_it(model, x, sigmas, disable=None):
         return real("dpm_adaptive")(model, x, sigmas[-2], sigmas[0], disable=disable)
 
@@ -137,8 +144,8 @@ def test_an_adaptive_sampler_runs_exactly_and_says_why_once(with_sigmas, caplog)
     arguments = (Gaussian(), 14.6 * NOISE, *([SIGMAS["karras"](30)] if with_sigmas else [0.03, 14.6]))
     wrapped, exact = cache_dit.wrap_sampler(sampler, speedup=2), sampler(*arguments, disable=True)
     assert all(wrapped(*arguments, disable=True).equal(exact) for _ in range(2))
-    assert caplog.text.count("adaptive or") + caplog.text.count("it is adaptive:") + caplog.text.count("adaptive,") == 1
-    assert cache_dit.summary(wrapped, logging=False)[0].speedup == 1
+    assert caplog.text.count("it is adaptive") == 1
+    assert stats(wrapped).speedup == 1
 
 
 @pytest.mark.parametrize("kind", SIGMAS)
@@ -213,7 +220,7 @@ def test_a_users_decorator_around_a_wrapped_sampler_stays():
         return -inner(*args, **kwargs)
 
     assert Gaussian().sample(cache_dit.wrap_sampler(negated, speedup=1)).equal(-Gaussian().sample(inner))
-    assert cache_dit.summary(negated, logging=False)[0].speedup == 2
+    assert stats(negated).speedup == 2
 
 
 @pytest.mark.parametrize("sigmas", [[], [0.0]])
@@ -249,7 +256,7 @@ def needing_the_real_shape(model, x, sigmas):
         (needing_the_real_shape, "RuntimeError"),
     ],
 )
-def test_a_sampler_that_cannot_be_followed_runs_exactly_and_says_why(sampler, reason):
+def test_a_sampler_that_cannot_be_followed_runs_uncached_and_says_why(sampler, reason):
     wrapped = cache_dit.wrap_sampler(sampler)
     assert Gaussian().sample(wrapped).equal(Gaussian().sample(sampler))
     assert [reason in note for note in notes(wrapped)] == [True]
@@ -273,9 +280,172 @@ def test_half_precision_and_inference_mode(dtype):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "error_type", "message"),
-    [(("euler",), TypeError, "fn.*'euler'"), ((euler, 0.5), ValueError, "speedup.*0.5")],
+    ("settings", "error_type", "message"),
+    [
+        ({"fn": "euler"}, TypeError, "fn.*'euler'"),
+        ({"speedup": 0.5}, ValueError, "speedup.*0.5"),
+        ({"min_computed_steps": 0}, ValueError, "min_computed_steps.*0"),
+        ({"cache_config": cache_dit.DBCacheConfig()}, TypeError, "cache_config.*DBCacheConfig"),
+        ({"changes_at": 0.5}, TypeError, "changes_at.*0.5"),
+        ({"changes_at": torch.tensor(0.5)}, TypeError, "changes_at.*0.5"),
+        ({"changes_at": [1, float("nan")]}, ValueError, "changes_at.*nan"),
+        ({"flow_matching": "yes"}, ValueError, "flow_matching.*'yes'"),
+    ],
 )
-def test_bad_arguments_are_refused(arguments, error_type, message):
+def test_bad_arguments_are_refused(settings, error_type, message):
     with pytest.raises(error_type, match=message):
-        cache_dit.wrap_sampler(*arguments)
+        cache_dit.wrap_sampler(**{"fn": euler} | settings)
+
+
+def test_the_floor_on_computed_steps_binds_in_silence():
+    model, wrapped = Gaussian(), cache_dit.wrap_sampler(euler, 3, min_computed_steps=6)
+    assert model.sample(wrapped, 4).equal(model.sample(euler, 4))
+    for steps, calls in ((12, 6), (30, 10)):
+        model.sample(wrapped, steps)
+        assert (model.calls, notes(wrapped)) == (calls, [])
+
+
+def test_each_thread_is_told_of_its_own_run():
+    wrapped = cache_dit.wrap_sampler(euler, 2)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(Gaussian().sample, wrapped, 12).result()
+        Gaussian().sample(wrapped, 20)
+        assert (other.submit(stats, wrapped).result().steps, stats(wrapped).steps) == (12, 20)
+
+
+def test_a_model_may_be_called_by_keyword():
+    def by_keyword(model, x, sigmas):
+        return euler(lambda x, sigma: model(t=sigma, latents=x), x, sigmas)
+
+    model = Gaussian()
+    result = cache_dit.wrap_sampler(by_keyword)(lambda latents, t: model(latents, t), NOISE, SIGMAS["karras"](20))
+    assert result.equal(cache_dit.wrap_sampler(euler)(model, NOISE, SIGMAS["karras"](20)))
+    assert model.calls == 20
+
+
+def test_being_told_of_a_variance_exploding_model_helps_at_low_noise():
+    sigmas = torch.cat([torch.logspace(0, -1.5, 24), torch.zeros(1)])
+    guessed, flow, told = (cache_dit.wrap_sampler(euler, 4, flow_matching=kind) for kind in (None, True, False))
+    uncached, guessed, flow, told = (sample(Gaussian(), NOISE, sigmas) for sample in (euler, guessed, flow, told))
+    assert guessed.equal(flow)
+    assert error(told, uncached) < error(guessed, uncached)
+
+
+@pytest.mark.parametrize("kind", SIGMAS)
+@pytest.mark.parametrize("sampler", [euler, multistep, ancestral])
+def test_the_area_that_a_mask_keeps_stays_fixed(sampler, kind):
+    model, mask, kept = Gaussian(kind), torch.arange(4) < 2, NOISE.flip(0)
+
+    def inpaint(x, sigma):
+        return torch.where(mask, model(x, sigma), kept)
+
+    sigmas, seen = SIGMAS[kind](24), []
+    for sample in (sampler, cache_dit.wrap_sampler(sampler, 3)):
+        torch.manual_seed(0)
+        seen.append(sample(inpaint, sigmas[0] * NOISE, sigmas)[..., 2:])
+    assert model.calls == 24 + 8
+    torch.testing.assert_close(*seen, atol=1e-5 if sampler is not multistep else 1e-3, rtol=0)
+
+
+def renewing(kept):
+    def sampler(model, x, sigmas):
+        for sigma, after in itertools.pairwise(sigmas):
+            denoised = model(x, sigma)
+            x = denoised + after * (kept * (x - denoised) / sigma + (1 - kept**2) ** 0.5 * torch.randn_like(x))
+        return x
+
+    return sampler
+
+
+@pytest.mark.parametrize(("kept", "reasons"), [(0, ["renewed_noise"]), (0.05, ["renewed_noise"]), (0.7, [])])
+def test_a_sampler_that_renews_its_noise_brings_a_warning(kept, reasons):
+    wrapped = cache_dit.wrap_sampler(renewing(kept), 2)
+    Gaussian().sample(wrapped)
+    assert stats(wrapped).reasons == reasons
+
+
+def by_position(model, x, sigma, shifts):
+    return [model(x, sigma, shift) for shift in shifts]
+
+
+def by_name(model, x, sigma, shifts):
+    return [model(x, sigma, shift=shifts[0]), model(x, sigma)]
+
+
+def late(model, x, sigma, shifts):
+    return by_position(model, x, sigma, shifts) if sigma[0] < 2 else [model(x, sigma, shifts[0])] * 2
+
+
+def on_other_latents(model, x, sigma, shifts):
+    return [model(x, sigma, shifts[0]), model(x / 2, sigma, shifts[1])]
+
+
+def by_attribute(model, x, sigma, shifts):
+    return [setattr(model, "offset", shift) or model(x, sigma) for shift in shifts]
+
+
+class WithOffset(Gaussian):
+    offset = 0
+
+    def __call__(self, x, sigma, shift=0):
+        return super().__call__(x, sigma, shift + self.offset)
+
+
+@pytest.mark.parametrize("branches", [by_position, by_name, late, on_other_latents, by_attribute])
+def test_several_calls_at_one_sigma_run_uncached_and_say_why(branches):
+    def guiding(model, x, sigmas, shifts):
+        return euler(lambda x, sigma: torch.lerp(*branches(model, x, sigma, shifts), -2), x, sigmas)
+
+    wrapped = cache_dit.wrap_sampler(guiding, 3)
+    assert WithOffset().sample(wrapped, shifts=(0.5, -0.5)).equal(WithOffset().sample(guiding, shifts=(0.5, -0.5)))
+    assert len(notes(wrapped)) == 1
+
+
+def test_a_step_of_no_width_is_no_second_call():
+    sigmas, wrapped = SIGMAS["karras"](19)[[*range(8), *range(7, 20)]], cache_dit.wrap_sampler(euler, 2)
+    wrapped(Gaussian(), 14.6 * NOISE, sigmas)
+    assert (stats(wrapped).speedup, notes(wrapped)) == (2, [])
+
+
+class Switching(Gaussian):
+    """Each prompt holds from one of `bounds` to the next, ends included, and prompts that overlap are averaged."""
+
+    def __init__(self, kind, bounds):
+        super().__init__(kind)
+        self.ranges = list(itertools.pairwise([100, *bounds, 0]))
+
+    def __call__(self, x, sigma):
+        shifts = [(-1) ** i / 2 for i, (start, end) in enumerate(self.ranges) if end <= sigma[0] <= start]
+        return super().__call__(x, sigma, sum(shifts) / len(shifts))
+
+
+@pytest.mark.parametrize("kind", SIGMAS)
+@pytest.mark.parametrize("places", [[0.5], [9.5], [14], [26.5], [8.5, 18.5]], ids=str)
+def test_a_change_that_it_is_told_of_costs_little(places, kind):
+    bounds = [torch.lerp(*SIGMAS[kind](28)[int(place) :][:2], place % 1) for place in places]
+    model, told = Switching(kind, bounds), cache_dit.wrap_sampler(euler, 2, changes_at=bounds)
+    uncached, cached = model.sample(euler, 28), model.sample(told, 28)
+    assert (model.calls, notes(told)) == (14, [])
+    assert error(cached, uncached) < error(model.sample(euler, 14), uncached) / 4
+
+
+def test_changes_outside_the_run_change_nothing():
+    told = cache_dit.wrap_sampler(euler, 2, changes_at=torch.tensor([0, 15.0]))
+    assert Gaussian().sample(told).equal(Gaussian().sample(cache_dit.wrap_sampler(euler, 2)))
+
+
+def test_a_model_that_changes_at_every_step_runs_uncached_and_says_why():
+    bounds = SIGMAS["karras"](20)[1:-1]
+    model, told = Switching("karras", bounds), cache_dit.wrap_sampler(euler, 2, changes_at=bounds)
+    assert model.sample(told).equal(model.sample(euler))
+    assert stats(told).reasons == ["conditioning_changes"]
+
+
+@pytest.mark.parametrize("changes_at", [[], [2.0]])
+def test_a_sampler_that_switches_its_arguments_is_followed_if_told(changes_at):
+    def switching(model, x, sigmas, shifts):
+        return euler(lambda x, sigma: model(x, sigma, shifts[bool(sigma[0] < 2)]), x, sigmas)
+
+    wrapped = cache_dit.wrap_sampler(switching, 2, changes_at=changes_at)
+    assert error(*(Gaussian().sample(sampler, shifts=(0.5, -0.5)) for sampler in (wrapped, switching))) < 0.03
+    assert stats(wrapped).reasons == ([] if changes_at else ["conditioning_changes"])

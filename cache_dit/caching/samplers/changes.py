@@ -1,0 +1,41 @@
+"""Place the computed steps around the sigmas at which a sampler's model becomes another function."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from cache_dit.caching.steps.solver import Array
+
+WIDEST_GAP = 1.5  # in gaps of the schedule without changes: sooner than exceed it, more steps are computed
+
+
+def changed_steps(sigmas: Array, changes_at: Sequence[float], tolerance: float) -> list[int]:
+    """The steps that are on another side of some change than the step before.
+
+    A step right on a change is on a side of its own. It may get either prompt, or in ComfyUI both.
+    """
+    above = sigmas[:, None] - np.array(changes_at)
+    sides = np.sign(above) * (abs(above) > tolerance * sigmas[:, None])
+    return (np.flatnonzero(np.diff(sides, axis=0).any(1)) + 1).tolist()
+
+
+def respaced(computed: frozenset[int], changes: Sequence[int], steps: int) -> frozenset[int]:
+    """A schedule like `computed` that has each change, and the step after it, which gives the new history a slope."""
+    time = np.interp(np.arange(steps + 1), [*sorted(computed), steps], np.arange(len(computed) + 1))
+    needed = {0, *changes, *(step + 1 for step in changes), steps}
+    counts = dict.fromkeys(pairwise(sorted(needed)), 1)  # of the computed steps from each needed one to the next
+    while gaps := {(a, b): (time[b] - time[a]) / count for (a, b), count in counts.items() if count < b - a}:
+        widest = max(gaps, key=gaps.__getitem__)
+        if sum(counts.values()) >= len(computed) and gaps[widest] <= WIDEST_GAP:
+            break
+        counts[widest] += 1
+    return frozenset(step for (start, end), count in counts.items() for step in _evenly(time, start, end, count))
+
+
+def _evenly(time: Array, start: int, end: int, count: int) -> list[int]:
+    chosen = [start]
+    for left in range(count - 1, 0, -1):
+        ideal = time[chosen[-1]] + (time[end] - time[chosen[-1]]) / (left + 1)
+        chosen.append(max(min(int(abs(time - ideal).argmin()), end - left), chosen[-1] + 1))
+    return chosen
