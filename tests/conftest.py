@@ -13,6 +13,17 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+class PlainRoot:
+    """Keeps pytest from importing the root's `__init__.py`, which is ComfyUI's, and searching the folder above it."""
+
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == parent.config.rootpath else None
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(PlainRoot())  # a conftest's own hooks do not reach the folder above it
+
+
 def pytest_collection_finish():
     gc.freeze()  # the collector need not walk the imported libraries again
 
