@@ -46,6 +46,7 @@ def on_ranks(size, work, timeout=120):
 def _rank(rank, size, work, folder, timeout):
     os.environ.update(LOOPBACK)
     torch.cuda.is_available = lambda: False  # CUDA does not survive a fork
+    torch.set_num_threads(1)  # rebuilds the forked thread pool now, or two of gloo's threads would race to do so
     try:
         dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=timeout), size, rank)
         with torch.no_grad():
@@ -56,11 +57,11 @@ def _rank(rank, size, work, folder, timeout):
     os._exit(0)
 
 
-def torchrun(*program, cwd=ROOT, **env):
-    """What two fresh processes print, started as a user starts them."""
+def torchrun(*program, cwd=ROOT, ranks=2, **env):
+    """What fresh processes print, started as a user starts them."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 2".split()
+    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node {ranks}".split()
     env = os.environ | LOOPBACK | env
     done = subprocess.run([sys.executable, *command, *program], cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
