@@ -8,10 +8,9 @@ from pathlib import Path
 
 import diffusers
 import torch
-from safetensors.torch import load_file
-
 from comfy import controlnet, latent_formats, model_base, model_patcher, supported_models_base
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
+from safetensors.torch import load_file
 
 WEIGHTS = Path(__file__).resolve().parent / "weights"
 FLUX = WEIGHTS.parents[2] / "cache_dit" / "cli" / "demo_pipeline"
