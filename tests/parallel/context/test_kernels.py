@@ -1,8 +1,10 @@
 """Attention backends that never call scaled_dot_product_attention, and the kernels that ring picks."""
 
 import gc
+import inspect
 import math
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from cache_dit.models import blocks
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.context.attention import exchange as attention
-from cache_dit.parallel.context.attention.kernels import Kernel
+from cache_dit.parallel.context.attention.kernels import Kernel, check_ring
 from tests.parallel import cases
 
 dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
@@ -116,6 +118,17 @@ def test_ring_needs_the_log_sum_exp_in_any_layout_and_base():
                 cache_dit.enable_parallelism(use(model, backend), ring_size=2)(**inputs)
 
     on_ranks(2, work, timeout=30)
+
+
+def test_a_backend_can_be_tried_for_ring_before_any_call(monkeypatch):
+    for backend, raises in (
+        (like_flash_3_hub, nullcontext()),
+        (without_lse, pytest.raises(Unshardable, match="'sage'")),
+    ):
+        monkeypatch.setitem(REGISTRY._backends, SAGE, backend)
+        monkeypatch.setitem(REGISTRY._supported_arg_names, SAGE, set(inspect.signature(backend).parameters))
+        with raises:
+            check_ring("sage")
 
 
 def test_a_refusal_in_the_ring_leaves_no_transfer_behind():

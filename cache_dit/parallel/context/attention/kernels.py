@@ -59,6 +59,14 @@ class Kernel(NamedTuple):
         return dispatch_attention_fn(q, k, v, mask, 0.0, False, self.scale, grouped, options, backend=self.backend)
 
 
+def check_ring(backend: str) -> None:
+    """Raise Unshardable if ring cannot use this backend. It runs on this rank's GPU, wherever the model is now."""
+    device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    if backend not in TORCH_BACKENDS:
+        x = torch.zeros(1, 128, 1, 64, dtype=dtype, device=device)
+        Kernel(backend).with_lse(x, x, x, None)
+
+
 class _Backend(NamedTuple):
     """One of diffusers' backends, asked for the log-sum-exp, in the form of torch's kernels: heads before tokens."""
 
