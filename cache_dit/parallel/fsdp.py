@@ -195,7 +195,7 @@ class Gatherer:
 
     def _fetch(self, number: int) -> list[_Slot]:
         whole = (self._ahead.pop(number, None) or self._start(number))()
-        following = self._following.get(number)
+        following = self._following.get(number, -1)
         if (self._in_model or self.apart) and following in self._modules and following not in self._ahead:
             self._ahead = {following: self._start(following)}
         return whole
@@ -239,9 +239,8 @@ class _Withheld(Tensor):
 def _withhold_shards(module: Module, state: dict[str, object], prefix: str, _: object) -> None:
     for name, w in module.named_parameters(recurse=False, remove_duplicate=False):
         if _is_sharded(w):
-            state[prefix + name] = (
-                torch.empty((), dtype=w.dtype, device=w.device).expand(w.shape).as_subclass(_Withheld)
-            )
+            empty = torch.empty((), dtype=w.dtype, device=w.device)
+            state[prefix + name] = empty.expand(w.shape).as_subclass(_Withheld)
 
 
 def _check_storages(module: Module) -> None:

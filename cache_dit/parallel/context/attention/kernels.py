@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -73,15 +73,18 @@ class _Backend(NamedTuple):
     name: str
     function: object  # so that another under the same name is tried anew
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: None, scale: float) -> tuple[Tensor, Tensor]:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         options = {"return_lse": True, "return_attn_probs": True}  # diffusers passes on the one that a backend takes
         out, lse = Kernel(self.name, scale)._dispatch(q, k, v, None, options)
         return out.transpose(1, 2), lse
 
 
+_Fused = internals.FusedAttention | _Backend
+
+
 def _checked(
-    kernel: Callable[..., tuple[Tensor, Tensor]], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
+    kernel: _Fused, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Run a kernel, and return its log-sum-exp as a natural logarithm, in our layout."""
     layout, factor = _lse_form(kernel, q.shape[3], q.dtype, q.device)
@@ -95,9 +98,7 @@ def _arranged(lse: Tensor, layout: str, q: Tensor) -> Tensor:
 
 
 @functools.cache
-def _lse_form(
-    kernel: Callable[..., tuple[Tensor, Tensor]], dim: int, dtype: torch.dtype, device: torch.device
-) -> tuple[str, float]:
+def _lse_form(kernel: _Fused, dim: int, dtype: torch.dtype, device: torch.device) -> tuple[str, float]:
     """Kernels differ in whether they return the log-sum-exp, in its layout and in its base, so each is tried once."""
     q, k, v = torch.randn(3, 2, 128, 3, dim, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
     scale = 2 * dim**-0.5  # which sets the queries' values well apart
