@@ -79,7 +79,7 @@ def test_other_ranks_are_silent(start, capsys):
     logger.getChild("plain").warning("to stderr")
     logging.getLogger().addHandler(logging.StreamHandler(stream))
     logger.warning("from a child")
-    Notes().warn_once("from the package")
+    Notes().warn_once("code", "from the package")
     assert stream.getvalue() == capsys.readouterr().err == ""
 
 
@@ -98,11 +98,11 @@ def test_the_process_group_outranks_the_environment(start, capsys):
 
 def test_notes_are_said_once_by_each_owner_and_survive_copying(caplog):
     notes = Notes()
-    notes.warn_once("100% exact")
+    notes.warn_once("code", "100% exact")
     for owner in (pickle.loads(pickle.dumps(notes)), copy.deepcopy(notes), notes):
-        owner.warn_once("100% exact")
-        owner.warn_once("new")
-    Notes().warn_once("100% exact")
+        owner.warn_once("code", "100% exact")
+        owner.warn_once("code", "new")
+    Notes().warn_once("code", "100% exact")
     assert caplog.messages == ["100% exact", "new", "new", "new", "100% exact"]
     assert {record.levelname for record in caplog.records} == {"WARNING"}
 

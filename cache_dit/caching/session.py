@@ -56,8 +56,6 @@ class PipelineSession:
     def reset(self) -> None:
         self.runs = Latest()
 
-    latest = property(fset=lambda self, stats: self.runs.set(stats.copy))
-
 
 Session = PipelineSession | ModelSession
 Prepared = list[tuple[Target, Session | None]]  # sessions that are checked but not installed, each with its owner

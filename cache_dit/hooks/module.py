@@ -215,7 +215,7 @@ def _graphs_around(model: Module, parts: Container[Module]) -> Iterator[Module]:
     for module in modules:
         if _has_graph(module):
             yield trees.unwrapped(module)
-        modules += [m for m in child_table(module).values() if m is not None and child_table(m) and m not in parts]
+        modules += [m for m in child_table(module).values() if m not in parts and m is not None and child_table(m)]
 
 
 def compile_separately(modules: Iterable[Module]) -> Scope:

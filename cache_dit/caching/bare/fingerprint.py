@@ -1,7 +1,11 @@
 """A call's timestep and a few numbers from each of its tensors, brought to the host in one sync."""
 
+import functools
 import math
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +23,20 @@ RELATED = 0.7  # a `distance` below this is one trajectory; independent noise gi
 TIE = 0.05  # where two steps' timesteps round to one value, the latents' `distance` is less
 
 Sample = tuple[torch.Size, np.ndarray]  # a tensor's shape, and rows of some of its values
+_T = TypeVar("_T")
 _NOTHING: Sample = torch.Size(), np.zeros((1, 0))
+
+
+def _remembered(compare: Callable[["Fingerprint", "Fingerprint"], _T]) -> Callable[["Fingerprint", "Fingerprint"], _T]:
+    """A call is compared with each earlier one several times over."""
+
+    @functools.wraps(compare)
+    def method(self: "Fingerprint", other: "Fingerprint") -> _T:
+        if (key := (compare, weakref.ref(other))) not in self.compared:
+            self.compared[key] = compare(self, other)
+        return self.compared[key]
+
+    return method
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +46,9 @@ class Fingerprint:
     mixed_samples: bool  # as where a server batches requests that are at different steps
     latents: Sample
     conditioning: dict[trees.Path, Sample]
+    compared: dict[object, Any] = field(default_factory=dict)
 
+    @_remembered
     def distance(self, other: "Fingerprint") -> float:
         """How far apart the latents are, relative to their size."""
         return _distance(self.latents, other.latents)
@@ -38,6 +57,7 @@ class Fingerprint:
         """The `distance` of each sample. The latents must have one shape."""
         return _relative(self.latents[1], other.latents[1], axis=1)
 
+    @_remembered
     def related(self, other: "Fingerprint") -> np.ndarray:
         """Whether each sample can have come from the other's by a step of a solver. Batched CFG may start or stop."""
         (shape, ours), (other_shape, theirs) = self.latents, other.latents
@@ -60,6 +80,7 @@ class Fingerprint:
     def repeats(self, other: "Fingerprint") -> bool:
         return not self.distance(other) and not self.conditioning_distance(other)
 
+    @_remembered
     def conditioning_distance(self, other: "Fingerprint") -> float:
         ours, theirs = self.conditioning, other.conditioning
         return sum(_distance(ours[path], theirs[path]) for path in ours) if ours.keys() == theirs.keys() else math.inf
@@ -104,18 +125,21 @@ def _level(levels: np.ndarray) -> float:
 def _samples(tensors: dict[trees.Path, torch.Tensor], batched: set[trees.Path]) -> dict[trees.Path, Sample]:
     readable = {p: t for p, t in tensors.items() if type(t) is torch.Tensor and not (t.is_complex() or t.is_meta)}
     parts = {path: _rows(t.detach(), path in batched and t.ndim > (2 if path else 0)) for path, t in readable.items()}
+    found: dict[trees.Path, Sample] = {}
     for device in {part.device for part in parts.values()}:
         there = {path: part for path, part in parts.items() if part.device == device}
-        joined = torch.cat([part.flatten() for part in there.values()]).cpu().nan_to_num()
-        for path, values in zip(there, joined.split([part.numel() for part in there.values()]), strict=True):
-            parts[path] = values.view_as(parts[path])
-    return {path: (tensors[path].shape, part.double().numpy()) for path, part in parts.items()}
+        values = torch.cat([part.flatten() for part in there.values()]).cpu().nan_to_num().double().numpy()
+        for path, part in there.items():
+            found[path] = tensors[path].shape, values[: part.numel()].reshape(part.shape)
+            values = values[part.numel() :]
+    return found
 
 
 def _rows(tensor: torch.Tensor, by_sample: bool) -> torch.Tensor:
-    rows = tensor.reshape(len(tensor), -1) if by_sample and 0 < len(tensor) <= MOST_SAMPLES else tensor.flatten()[None]
-    kept = KEPT * FULL_BATCH // max(len(rows), FULL_BATCH)
-    return rows[:, :: rows.shape[1] // kept | 1].float()
+    count = tensor.shape[0] if by_sample and 0 < tensor.shape[0] <= MOST_SAMPLES else 1
+    size, kept = tensor.numel() // count, KEPT * FULL_BATCH // max(count, FULL_BATCH)
+    rows = tensor.reshape(count, size)
+    return (rows[:, :: size // kept | 1] if size >= 2 * kept else rows).float()
 
 
 def _related(a: np.ndarray, b: np.ndarray) -> np.ndarray:

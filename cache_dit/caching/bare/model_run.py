@@ -93,6 +93,8 @@ class ModelRun(BareRun):
 
     def _begin_time(self, now: Fingerprint) -> None:
         replaced = ~np.any([now.related(call) for call in self.latest], axis=0)
+        if replaced.all() and not self._is_next(now):  # another window than those of the warm-up
+            return
         if np.any(self.edited) and replaced.any():
             self.fall_back("unfollowed_loop", _MOVING)
         self.samples = self.latest[0].samples

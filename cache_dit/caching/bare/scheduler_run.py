@@ -40,7 +40,7 @@ class SchedulerRun(PipelineRun, BareRun):
             return False
         if now.time is not None and now.time == self.time:  # a tie or a corrector, unless the loop began again
             return not any(now.distance(other) and now.related(other).any() for other in self.latest)
-        return self.jumps(now) and not self._is_next(now)  # an ancestral sampler can renew most of the noise
+        return not self._is_next(now) and self.jumps(now)  # an ancestral sampler can renew most of the noise
 
     def _is_next(self, now: Fingerprint) -> bool:
         """Whether the model's time has changed in the same proportion as the scheduler's does at this step."""

@@ -126,7 +126,9 @@ def time_names(model: Module, arguments: Arguments) -> list[str]:
     """The arguments that are given, and named or registered as a time. The likeliest is first."""
     roles = registry.lookup(trees.unwrapped(model)).arguments
     names = [name for name, value in arguments.items() if matches("time", name, roles) and value is not None]
-    return sorted(names, key=lambda n: (n not in roles, not matches("timestep", n), not _is_plain_time(n), len(n)))
+    if names[1:]:
+        names.sort(key=lambda n: (n not in roles, not matches("timestep", n), not _is_plain_time(n), len(n)))
+    return names
 
 
 def _is_plain_time(name: object) -> bool:
@@ -175,7 +177,6 @@ class Conditions:
 
     def update(self, call: Call) -> str | None:
         """Record the branch's next call. Returns what has changed since the last one, if anything."""
-        self._roles = registry.lookup(call.target).arguments
         shapes = {path: (t.shape, t.dtype, t.device) for path, t in trees.tensors(call.arguments).items()}
         if shapes != self._shapes or self._given != call.arguments.keys():
             self._sort_arguments(call)
@@ -226,6 +227,7 @@ class Conditions:
 
     def _sort_arguments(self, call: Call) -> None:
         """The time is what is registered as one, or else the one argument that is plainly named so."""
+        self._roles = registry.lookup(call.target).arguments
         times = time_names(call.target, call.arguments)
         self._time = [name for name in times if name in self._roles] or list(filter(_is_plain_time, times[:1]))
         others = [name for name in list(call.arguments)[1:] if name not in self._time]

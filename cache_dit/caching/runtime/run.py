@@ -125,9 +125,10 @@ class Run(Tracker[Branch]):
         if model not in self._work and (other := internals.diffusers_cache(call.target)):
             self.fall_back("other_cache", f"the {model} has been given diffusers' own {other}; turn one of the two off")
         branch = self._branch(model, call)
-        route = getattr(hooks.attached(trees.unwrapped(call.target), hooks.HookOrder.PARALLEL), "route", None)
-        if route and branch and self.cache.stores_activations:  # under `cfg_size`, other ranks may have this branch
-            return route(call, branch, lambda: self._call(model, call, branch), self.cache.separable)
+        if branch and self.cache.stores_activations:  # under `cfg_size`, other ranks may have this branch
+            parallel = hooks.attached(trees.unwrapped(call.target), hooks.HookOrder.PARALLEL)
+            if route := getattr(parallel, "route", None):
+                return route(call, branch, lambda: self._call(model, call, branch), self.cache.separable)
         return self._call(model, call, branch)
 
     def _call(self, model: str, call: Call, branch: Branch | None) -> object:
@@ -138,12 +139,12 @@ class Run(Tracker[Branch]):
             self._skipped.add(model)
         elif searching:
             self._searched.add(model)
+        self._work[model].append((self.reported_step, work))
         if branch and work:
             self._drop(branch, branch.conditions.written(call))
             if branch.position >= self.usual_calls and not self.total_steps:
                 branch.memory.clear()
-        self._work[model].append((self.reported_step, work))
-        held = sum(each.nbytes for each in self.branches.values() if each.model == model)
+        held = sum(item.nbytes for b in self.branches.values() if b.model == model for item in b.memory.values())
         self._peak[model] = max(self._peak[model], held + self.cache.nbytes())
         return output
 
@@ -220,9 +221,8 @@ class Run(Tracker[Branch]):
                 self._work[model] += [(step, share) for _, share in work]
         self._earlier_steps = len(runs)
 
-    def fall_back(self, code: str, reason: str | None = None) -> None:
+    def fall_back(self, code: str, reason: str) -> None:
         """Run the rest uncached, and warn once with the reason."""
-        code, reason = ("other", code) if reason is None else (code, reason)
         if not self.exact:
             self.exact = True
             self.clear_history()

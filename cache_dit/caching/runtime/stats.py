@@ -19,6 +19,8 @@ from torch.nn import Module
 from cache_dit import trees
 from cache_dit.logger import Notes
 
+_NO_RUN = "No cached run yet. The cache sees pipe(...) and model(...), but not their methods, such as forward."
+
 
 @dataclass
 class CacheStats:
@@ -67,10 +69,10 @@ class CacheStats:
         return {name: _plain(value) for name, value in (vars(self) | {"speedup": self.speedup}).items()}
 
     def __str__(self) -> str:
-        if not self.calls and not self.name:
-            return "No cached run yet. The cache sees pipe(...) and model(...), but not their methods, such as forward."
+        also = ", ".join(f"{name}={value}" for name, value in self.optimizations.items() if value)
         if not self.calls:
-            return ". ".join([f"{self.name}: not called", *self.notes])
+            head = f"{self.name}: not called" if self.name else _NO_RUN
+            return "\n".join([head, *_rows({"also on": also, "note": " ".join(self.notes)})])
         first = min(self.computed_steps[:1] + self.cached_steps[:1])
         computed = set(self.computed_steps)
         rows = {
@@ -79,18 +81,19 @@ class CacheStats:
             "forecast error": "  ".join(f"{step}:{error:.1%}" for step, error in self.forecast_errors.items()),
             "distances": _spread([d for _, d in trees.leaves([self.residual_diffs, self.cfg_residual_diffs]) if d > 0]),
             "held": f"{self.bytes_held / 2**20:.2f} MiB",
+            "also on": also,
             "note": " ".join(self.notes),
         }
         head = (
             f"{self.name}: computed {len(computed)} of {self.steps} steps,"
             f" {1 - self.work / self.calls:.0%} of the work saved ({self.speedup:.2f}x)"
         )
-        lines = [
-            textwrap.fill(text, 100, initial_indent=f"  {label:16}", subsequent_indent=" " * 18)
-            for label, text in rows.items()
-            if text
-        ]
-        return "\n".join([head, *lines])
+        return "\n".join([head, *_rows(rows)])
+
+
+def _rows(texts: dict[str, str]) -> list[str]:
+    given = {f"  {label:16}": text for label, text in texts.items() if text}
+    return [textwrap.fill(text, 100, initial_indent=label, subsequent_indent=" " * 18) for label, text in given.items()]
 
 
 def counted(name: str, work: Sequence[tuple[int, float]], notes: Notes) -> CacheStats:

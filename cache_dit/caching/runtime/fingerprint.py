@@ -1,3 +1,0 @@
-"""Moved."""
-
-from cache_dit.caching.bare.fingerprint import is_sharded_by_caller as is_sharded_by_caller

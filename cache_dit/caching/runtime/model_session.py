@@ -1,3 +1,0 @@
-"""Moved."""
-
-from cache_dit.caching.bare.session import ModelSession as ModelSession
