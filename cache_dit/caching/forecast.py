@@ -10,18 +10,22 @@ _THINNED = 1024  # about this many numbers tell two tensors apart
 
 def weighted_sum(weights: Iterable[float | torch.Tensor], tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """A fresh float32 tensor. A weight is a number, or a tensor with one for each sample. A 0 skips its term."""
-    terms = [(weight, t) for weight, t in zip(weights, tensors, strict=True) if torch.is_tensor(weight) or weight]
-    if not terms:
-        return torch.zeros_like(tensors[0], dtype=torch.float32)
-    total = terms[0][1].to(torch.float32, copy=True).mul_(terms[0][0])
-    for weight, tensor in terms[1:]:
-        total = total.addcmul_(tensor, weight) if torch.is_tensor(weight) else total.add_(tensor, alpha=weight)
-    return total
+    total = None
+    for weight, tensor in zip(weights, tensors, strict=True):
+        if not isinstance(weight, torch.Tensor) and not weight:
+            continue
+        if total is None:
+            total = tensor * weight if tensor.dtype is torch.float32 else tensor.float().mul_(weight)
+        elif isinstance(weight, torch.Tensor):
+            total.addcmul_(tensor, weight)
+        else:
+            total.add_(tensor, alpha=weight)
+    return torch.zeros_like(tensors[0], dtype=torch.float32) if total is None else total
 
 
 def thinned(tensor: torch.Tensor) -> torch.Tensor:
-    """A float32 copy of a few evenly spaced elements. The stride is odd, so that it meets every channel."""
-    return tensor.detach().flatten()[:: max(tensor.numel() // _THINNED, 8) | 1].to(torch.float32, copy=True)
+    """A copy of a few evenly spaced elements. The stride is odd, so that it meets every channel."""
+    return tensor.flatten()[:: max(tensor.numel() // _THINNED, 8) | 1].clone()
 
 
 def line_weights(nodes: Sequence[float], at: float) -> list[float]:

@@ -1,5 +1,6 @@
 """The dial: one number from which each loop gets its schedule and its forecaster."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -56,4 +57,9 @@ class Dial:
     def forecaster(self, solver: Solver, size: int, key: PlanKey, warn_once: Warn) -> Forecaster:
         img2img = solver.start > 0 or solver.sigmas[0] < _PURE_NOISE
         count = budget(solver.steps, self.speedup, warn_once, self.min_computed_steps, img2img)
-        return Forecaster(solver, get_schedule(solver.sigmas, count, size, spacing_for(solver)))
+        return Forecaster(solver, _schedule(solver, count, size))
+
+
+@functools.lru_cache(maxsize=8)
+def _schedule(solver: Solver, count: int, size: int) -> frozenset[int]:
+    return get_schedule(solver.sigmas, count, size, spacing_for(solver))

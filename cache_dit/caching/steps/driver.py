@@ -34,7 +34,7 @@ class Driver:
 
     @computed.setter
     def computed(self, steps: frozenset[int]) -> None:
-        self.forecaster.computed = steps
+        self.forecaster.computed, self._last = steps, max(steps)
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +63,7 @@ class Driver:
         answer = self.forecaster.observe(step, output, sample)
         if self.forecaster.has_history:  # it keeps none where every step is computed
             self._fixed.observe(step, output, sample)
-        if step == max(self.computed) and (advice := self.forecaster.advice()):
+        if step == self._last and (advice := self.forecaster.advice()):
             self._warn_once("forecasts_missed", advice)
         return answer
 
@@ -111,4 +111,4 @@ class SchedulerDriver:
 
 def _alike(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether they are equal, up to a change of dtype."""
-    return a.shape == b.shape and torch.allclose(a, b.to(a.device), rtol=0.01, atol=1e-6, equal_nan=True)
+    return a.shape == b.shape and torch.allclose(a, b.to(a), rtol=0.01, atol=1e-6, equal_nan=True)

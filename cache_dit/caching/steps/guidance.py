@@ -16,7 +16,7 @@ def guidance_scales(pipe: Pipeline, step: int) -> list[object]:
     """How a pipeline, or a modular one's guider, says that it combines a step's calls."""
     guider = getattr(pipe, "guider", None)
     settings = [*vars(pipe).items(), *getattr(guider, "__dict__", {}).items()]
-    scales = [value for name, value in settings if isinstance(value, Real) and conventions.matches("scale", name)]
+    scales = [value for name, value in settings if conventions.matches("scale", name) and isinstance(value, Real)]
     return [*scales, step < getattr(guider, "zero_init_steps", 0)]
 
 
@@ -40,8 +40,9 @@ class Guidance:
             return
         now = thinned(model_input), thinned(sample)
         for before in self._seen:
-            if [part.shape for part in before] == [part.shape for part in now]:
-                ours, theirs = (1 - torch.cosine_similarity(a, b, 0) for a, b in zip(now, before, strict=True))
+            pairs = list(zip(now, before, strict=True))
+            if all(a.shape == b.shape for a, b in pairs):
+                ours, theirs = (1 - torch.cosine_similarity(a.float(), b.float(), 0) for a, b in pairs)
                 self._broken = self._broken | (ours.to(theirs.device) > _FURTHER * theirs + _MARGIN)
 
     def choose(self, guided: torch.Tensor, combined: torch.Tensor) -> torch.Tensor:

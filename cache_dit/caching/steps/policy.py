@@ -65,8 +65,7 @@ class _Steps(Cache):
     def _shared(self) -> list[object]:
         return [self.run, self.source, self.run.notes, self.run.calls, *self.run.calls, *self.previous.branches]
 
-    def call(self, call: Call, branch: Branch) -> tuple[object, float]:
-        self._decide(call, branch)
+    def _compute_or_forecast(self, call: Call, branch: Branch) -> tuple[object, float]:
         if self.decision.skip and branch.memory:
             return branch.memory["output"].forecast(self.run.step), 0.0
         output = call()
@@ -126,9 +125,10 @@ class _SchedulerSteps(_Steps):
         return [*super()._shared(), *self.loops]
 
     def call(self, call: Call, branch: Branch) -> tuple[object, float]:
+        self._decide(call, branch)
         if self.model_input is None:
-            self.model_input = next(iter(trees.tensors(call.arguments).values()), None)
-        return super().call(call, branch)
+            self.model_input = next(iter(_latents(call)), None)
+        return self._compute_or_forecast(call, branch)
 
     def _computes(self, call: Call, branch: Branch) -> bool:
         run, loop = self.run, self.loops.get(self.run.scheduler)
@@ -199,13 +199,15 @@ class _BareSteps(_Steps):
     arrivals = 0  # steps in which a branch has joined the others with no history
 
     def call(self, call: Call, branch: Branch) -> tuple[object, float]:
-        given = next(filter(None, map(trees.tensors, call.arguments.values())), {})
-        copies = [tensor.detach().clone() for tensor in given.values()]  # a model may write into its latents
-        output, work = super().call(call, branch)
+        self._decide(call, branch)
+        given = _latents(call)
+        if not (self.decision.skip and branch.memory):  # a model may write into its latents
+            given = [tensor.detach().clone() for tensor in given]
+        output, work = self._compute_or_forecast(call, branch)
         step, schedule = self.run.step, self.schedule
         if schedule is None or step >= schedule.steps:
             return output, work
-        latents = dict(zip(trees.tensors(output), copies, strict=False))  # some models take and return a list
+        latents = dict(zip(trees.tensors(output), given, strict=False))
         borrowed = set(map(id, _kv_cache_tensors(call)))
 
         def refined(path: trees.Path, tensor: torch.Tensor) -> torch.Tensor:
@@ -216,7 +218,8 @@ class _BareSteps(_Steps):
             driver = branch.memory[key]
             if (step == driver.latest) if work else not driver.forecaster.has_history:  # a corrector is not recorded
                 return tensor
-            driver.computed = schedule.computed
+            if driver.computed is not schedule.computed:  # it has met a corrector
+                driver.computed = schedule.computed
             return driver.answer(step, tensor if work else None, latents.get(path, NO_LATENTS))
 
         return trees.map_tensors(refined, output), work
@@ -237,10 +240,15 @@ class _BareSteps(_Steps):
             run.fall_back("no_step_count", "a bare model needs scheduler= or num_inference_steps=, to plan its steps")
             return True
         if self.schedule is None:
-            size = next(map(self._size, trees.tensors(call.arguments).values()), 0)
+            size = next(map(self._size, _latents(call)), 0)
             self.schedule = BareSchedule(run.steps, size, self.source.budget(run.steps, run.warn_once))
         new_branch = self.decision.guidance_changed and not self.previous.guidance_changed  # it needs a slope
         return self.schedule.computes(run.step, run.repeats, forced=new_branch or not branch.memory)
+
+
+def _latents(call: Call) -> list[torch.Tensor]:
+    """The first argument that has tensors. Some models take a list of them."""
+    return list(next(filter(None, map(trees.tensors, call.arguments.values())), {}).values())
 
 
 def _kv_cache_tensors(call: Call) -> list[torch.Tensor]:
