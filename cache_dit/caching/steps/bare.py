@@ -66,6 +66,7 @@ class BareForecaster(Forecaster):
         super().__init__(_assumed(schedule.steps), schedule.computed)
         self._prior: Prior = Prior(self.solver, 1, schedule.size, torch.finfo(dtype).eps)
         self._latents: list[torch.Tensor] = []  # from which the known outputs were computed
+        self._slope: torch.Tensor | None = None  # how far each sample's output follows them
 
     @property
     def nbytes(self) -> int:
@@ -75,6 +76,7 @@ class BareForecaster(Forecaster):
         """The `sample` is the model's input, and is kept uncopied."""
         self._known = dict([*list(self._known.items())[1 - WINDOW :], (step, output.detach().clone())])
         self._latents = [*self._latents[1 - WINDOW :], _matching(sample, output)]
+        self._slope = _slope(self._latents[-1], output)
         self._prior.observe(step, np.zeros((1, 1, 0)))  # with no values to judge its models by
         self._plan(step)
         return output if self._exact else self._output(step, sample)
@@ -92,12 +94,10 @@ class BareForecaster(Forecaster):
     def _output(self, step: int, sample: torch.Tensor) -> torch.Tensor:
         outputs = list(self._known.values())
         total = weighted_sum(self._rows[step], outputs)
-        if (latents := _matching(sample, total)).numel():
-            part, dims = tuple(map(slice, latents.shape)), tuple(range(1, latents.ndim))
-            x, y = self._latents[-1].float(), outputs[-1][part].float()
-            x = x - x.mean(dims, keepdim=True)
-            slope = ((x * y).sum(dims, keepdim=True) / (x.square().sum(dims, keepdim=True) + 1e-12)).clamp(min=0)
-            total[part] += FOLLOWING * slope * (latents - weighted_sum(self._rows[step], self._latents))
+        if self._slope is not None:
+            latents = _matching(sample, total)
+            strayed = latents - weighted_sum(self._rows[step], self._latents)
+            total[tuple(map(slice, latents.shape))].add_(self._slope * strayed)
         return total.to(outputs[-1].dtype)
 
 
@@ -105,6 +105,14 @@ def _summing_to_one(gram: Array, moments: Array) -> Array:
     """The least-squares weights [steps, values] among those that leave a constant output as it is."""
     *weights, cheapest = solve(gram, np.column_stack([moments, np.ones(len(gram))]))
     return np.array([row + (1 - row.sum()) * cheapest / cheapest.sum() for row in weights])
+
+
+def _slope(latents: torch.Tensor, output: torch.Tensor) -> torch.Tensor | None:
+    if not latents.numel():
+        return None
+    x, y, dims = latents.float(), output[tuple(map(slice, latents.shape))].float(), tuple(range(1, latents.ndim))
+    x = x - x.mean(dims, keepdim=True)
+    return FOLLOWING * ((x * y).sum(dims, keepdim=True) / (x.square().sum(dims, keepdim=True) + 1e-12)).clamp(min=0)
 
 
 def _matching(latents: torch.Tensor, output: torch.Tensor) -> torch.Tensor:

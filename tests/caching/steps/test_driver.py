@@ -1,6 +1,7 @@
 """Loops that are not what the dial assumes: masks inside the denoiser, moved inputs, and steps that are taken twice."""
 
 import copy
+import itertools
 import math
 
 import diffusers
@@ -92,6 +93,18 @@ def test_under_fresh_noise_it_stays_as_fixed_as_bfloat16_can_say():
     uncached, skipping = ((each(30) - KEPT)[..., :4].norm() for each in (copy.copy(loop), cached(loop, "scheduler")[0]))
     assert skipping < 1.5 * uncached
     assert stats(loop.scheduler).bytes_held <= 10 * KEPT.bfloat16().nbytes
+
+
+def test_it_stays_fixed_in_a_bare_model_with_no_scheduler():
+    class Images(Inpainting):
+        def forward(self, x, timestep):
+            return torch.where(self.mask(0), KEPT, x - timestep / 1000 * self.inner(x, timestep, TEXTS[0])[0])
+
+    model, x = cache_dit.enable_cache(Images(MASKS["half"]), speedup=3, num_inference_steps=30), noise()
+    for step, (sigma, after) in enumerate(itertools.pairwise(torch.linspace(1, 0, 31))):
+        image = model(x, 1000 * sigma)
+        x = torch.lerp(image, x, after / sigma) + 0.1 * after * noise(10 + step)
+    assert (x - KEPT)[..., :4].abs().max() < 1e-5 and len(stats(model).computed_steps) == 10
 
 
 def test_a_mask_in_one_sample_does_not_reach_another():
