@@ -173,6 +173,17 @@ def test_requests_may_take_turns_and_change_threads_and_tasks():
         assert counted == steps and result.equal(generate(cache_dit.wrap_scheduler(flow(), speedup=3), steps, steps))
 
 
+def test_a_skipped_step_reads_nothing_on_the_host(monkeypatch):
+    scheduler, x = cache_dit.wrap_scheduler(flow(), speedup=4), noise()
+    scheduler.set_timesteps(16)
+    for t in scheduler.timesteps:
+        with monkeypatch.context() as patch:
+            for name in () if scheduler.needs_model else ("cpu", "numpy", "tolist", "item", "__bool__", "__float__"):
+                patch.setattr(torch.Tensor, name, None)
+            x = advance(scheduler, x, [t])
+    assert len(stats(scheduler).cached_steps) == 12
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_request_holds_ten_latents_at_most_and_frees_them_when_it_is_dropped(dtype):
     scheduler, x = cache_dit.wrap_scheduler(flow(), speedup=2), noise(dtype=dtype)

@@ -60,6 +60,6 @@ class Dial:
         return Forecaster(solver, _schedule(solver, count, size))
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def _schedule(solver: Solver, count: int, size: int) -> frozenset[int]:
     return get_schedule(solver.sigmas, count, size, spacing_for(solver))

@@ -114,7 +114,7 @@ def _x0_factors(scheduler: Scheduler, signal: Array, noise: Array) -> tuple[Arra
     }[kind]
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)  # a server's mix of step counts and sizes
 @np.errstate(all="ignore")
 def _describe(loop: _Loop) -> Solver:
     clone, steps = loop.clone(), len(loop.timesteps)

@@ -1,5 +1,7 @@
 """How many steps are computed, and which."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -50,6 +52,26 @@ def test_under_four_computed_steps_it_names_a_speedup_that_gives_more(steps, spe
     said = []
     budget(steps, speedup, lambda code, text: said.append(text))
     assert advice in said[0].split("Use")[1]
+
+
+@pytest.mark.parametrize("speedup", [1.5, 3, 40])
+@pytest.mark.parametrize("steps", range(1, 14))
+def test_each_setting_that_a_note_names_ends_that_note(steps, speedup):
+    said = []
+    budget(steps, speedup, lambda code, text: said.append(text))
+    for text in said:
+        assert "1 steps" not in text and "speedup=1 or less" not in text
+        (least,) = re.findall(r"min_computed_steps=(\d+)", text)
+        budget(steps, speedup, pytest.fail, int(least))
+        for slower in re.findall(r"Use speedup=([\d.]+)", text):
+            budget(steps, float(slower), pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("steps", "speedup", "least", "count"), [(4, 3, 6, 4), (4, 3, 2, 2), (12, 3, 6, 6), (30, 3, 6, 10), (8, None, 9, 8)]
+)
+def test_a_least_count_raises_the_budget_in_silence(steps, speedup, least, count):
+    assert budget(steps, speedup, pytest.fail, least) == count
 
 
 @pytest.mark.parametrize("size", [LARGE, 20 * LARGE])

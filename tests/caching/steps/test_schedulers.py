@@ -80,8 +80,10 @@ def test_no_scheduler_crashes_or_gives_a_nan(name):
             continue
         for speedup in speedups * bool(exact.isfinite().all()):
             loop = cache_dit.enable_cache(Loop(build(name, {})), speedup=speedup)
-            assert loop(steps).abs().max() < 100 * (1 + exact.abs().max()), (steps, speedup)
+            assert (result := loop(steps)).abs().max() < 100 * (1 + exact.abs().max()), (steps, speedup)
             assert torch.get_rng_state().equal(state)
+            if speedup == 3:
+                assert Loop(cache_dit.wrap_scheduler(build(name, {}), speedup=3))(steps).equal(result)
             ran += 1
     if not ran:
         pytest.skip("it does not run in a plain loop")

@@ -6,6 +6,7 @@ import torch
 import cache_dit
 from benchmarks.models import reference
 from tests.support.cases import counted, load, replay, transformer_calls
+from tests.support.loops import Pipeline, notes
 
 CALLS_PER_STEP = {"flux": 1, "wan": 2, "pixart": 1}
 
@@ -45,6 +46,12 @@ def test_few_steps_run_exactly_and_say_why_once(caplog):
     assert all(reference.generate(pipe, 0, 8).equal(exact) for _ in range(2))
     (said,) = [record.message for record in caplog.records if record.name == "cache_dit"]
     assert "distilled" in said
+
+
+def test_a_weak_img2img_is_told_about_its_strength():
+    pipe = cache_dit.enable_cache(Pipeline())
+    pipe(30, start=24)
+    assert "`strength`" in notes(pipe) and "distilled" not in notes(pipe)
 
 
 def test_the_saving_fades_between_20_and_8_steps():
