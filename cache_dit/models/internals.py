@@ -275,3 +275,40 @@ OpOverload = torch._ops.OpOverload  # what a `TorchDispatchMode` is shown
 def is_mutable(op: OpOverload) -> bool:
     """Whether an operator writes into an argument."""
     return op._schema.is_mutable
+
+
+# TorchDynamo. `eval_frame` is part of torch's C module; the rest is slow to load, so is reached only when it is called.
+
+set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame  # swaps the callback that compiles each frame; None is off
+# Where torch has this counter, fullgraph=True raises if a call runs no graph. -1 is off.
+swap_graph_count = getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", lambda count: -1)
+COMPILER_CONFIGS = {
+    "dynamo": "torch._dynamo.config",
+    "inductor": "torch._inductor.config",
+    "shapes": "torch.fx.experimental._config",
+}
+
+
+def never_trace(function: Callable[..., object]) -> None:
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def is_compiler(context: object) -> bool:
+    """Whether this is what `torch.compile` wraps a function in."""
+    return isinstance(context, torch._dynamo.eval_frame.OptimizeContext)
+
+
+def compiled_call(**options: Any) -> Callable[..., object]:
+    """What `module.compile(**options)` makes, as a function of the module and its arguments, so that it holds none."""
+    return torch.compile(Module._call_impl, **options)
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """What a compiled function raises if it cannot be traced or lowered, or has been compiled too often."""
+    errors = torch._dynamo.exc
+    return errors.TorchDynamoException, getattr(errors, "FailOnRecompileLimitHit", errors.TorchDynamoException)
+
+
+def in_dispatch_mode() -> bool:
+    """As under a FLOP counter. Dynamo then compiles nothing, and never tries that code again."""
+    return torch._C._len_torch_dispatch_stack() > 0
