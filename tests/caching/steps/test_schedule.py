@@ -60,7 +60,7 @@ def test_each_setting_that_a_note_names_ends_that_note(steps, speedup):
     said = []
     budget(steps, speedup, lambda code, text: said.append(text))
     for text in said:
-        assert "1 steps" not in text and "speedup=1 or less" not in text
+        assert " 1 steps" not in text and "speedup=1 or less" not in text
         (least,) = re.findall(r"min_computed_steps=(\d+)", text)
         budget(steps, speedup, pytest.fail, int(least))
         for slower in re.findall(r"Use speedup=([\d.]+)", text):
