@@ -1,4 +1,4 @@
-"""Fit a plan to one pipeline."""
+"""Learn a model's profile, and fit a plan to one call of it."""
 
 import itertools
 import random
@@ -10,9 +10,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from cache_dit import checks
-from cache_dit.caching.plans.plan import Plan
-from cache_dit.caching.plans.trials import Generate, Trials
-from cache_dit.caching.runtime import session
+from cache_dit.caching import session
+from cache_dit.caching.plans.plan import MOST_STEPS, Plan
+from cache_dit.caching.plans.recording import for_any_call
+from cache_dit.caching.plans.sources import mismatch
+from cache_dit.caching.plans.trials import Generate, Trial, Trials
 from cache_dit.caching.steps import schedule
 from cache_dit.caching.steps.solver import Array, Solver
 from cache_dit.logger import Notes, init_logger
@@ -40,7 +42,8 @@ def calibrate(
 ) -> Plan:  # fmt: skip
     """Find the plan that keeps `run(pipe)`, one seeded generation or a list of them, closest to its uncached result.
 
-    The model does at most `cost` times the work of those generations uncached. The pipeline is left as it was.
+    The plan also serves the model's other calls, at any speed. The model does at most `cost` times the work
+    of those generations uncached. The pipeline is left as it was.
     A bare model needs the `scheduler` that `run` steps, unless `enable_cache` has been given it.
     """
     runs = list(run) if isinstance(run, Sequence) and not isinstance(run, str) else [run]
@@ -59,32 +62,53 @@ def calibrate(
     with _quiet(pipe), tqdm(desc="Calibrating", unit="run", total=len(runs)) as progress:
         trials = Trials(pipe, runs, progress.update, scheduler)
         steps = trials.solver.steps
+        if steps > MOST_STEPS and trials.profile:
+            return for_any_call(speedup, trials.keys[0], trials.profile)
         count = schedule.budget(steps, speedup, Notes().warn_once)
-        schedules = _schedules(trials.solver, count, trials.size)[:MOST_TRIALS]
-        plans = [Plan(float(speedup), computed=c, weights=((),) * count, **trials.subject) for c in schedules]
-        if reason := next(filter(None, map(plans[0].mismatch, trials.subjects)), None):
+        blank = {"weights": ((),) * count, "profile": trials.profile, **trials.keys[0]}
+        plans = [Plan(float(speedup), computed=c, **blank) for c in _schedules(trials.solver, count, trials.size)]
+        if reason := next(filter(None, (mismatch(plans[0], key) for key in trials.keys)), None):
             raise ValueError(f"one plan cannot serve every loop of run: {reason}")
         if count == steps:
             return plans[0]
-        allowed = int(min((cost - 1) * steps / count, MOST_TRIALS))
+        allowed = int(min((cost - 1) * steps / count, MOST_TRIALS)) - 1  # one goes to the dial
         finalists = min(FINALISTS, allowed // 3, len(plans))
-        rerun = len(trials.subjects) > 1  # weights that were fitted loop by loop need a run of their own
-        plans = plans[: allowed - finalists * (1 + rerun)]
-        progress.total = len(runs) * (1 + len(plans) + finalists * (1 + rerun))
-        scored = [trials.score(plan, fit=False) for plan in plans]
-        dial, to_beat = scored[0]
-        for plan, _ in sorted(scored, key=lambda entry: entry[1].mean())[:finalists]:
-            fitted = trials.score(plan, fit=True)
-            scored.append(trials.score(fitted[0], fit=False) if rerun else fitted)
-    agreed = [(plan, errors) for plan, errors in scored if _beats(errors, to_beat)]
-    best, errors = min(agreed, key=lambda entry: entry[1].mean(), default=(dial, to_beat))
-    logger.info("On its own runs the plan is %.1f dB closer than the dial.", np.mean(to_beat - errors))
-    return best
+        plans = plans[: allowed - finalists * trials.runs_to_fit]
+        progress.total = len(runs) * (2 + len(plans) + finalists * trials.runs_to_fit)
+        return _best(trials, plans, finalists)
 
 
-def _beats(errors: Array, others: Array) -> bool:
-    """Whether `errors` are lower on average and in three samples of four: samples differ far more than schedules."""
-    return bool(np.mean(others - errors) > GAIN and np.mean(errors < others) >= 0.75)
+def _best(trials: Trials, plans: list[Plan], finalists: int) -> Plan:
+    """Of the dial, these plans, and the best few of them with fitted weights. The first has the dial's schedule."""
+    dial = trials.score(replace(plans[0], uses_profile=False))
+    scored = [trials.score(plan) for plan in plans]
+    # A profile nearly always helps. Another schedule, or fitted weights, may only suit the samples at hand.
+    closer = scored[0].errors.mean(1) < dial.errors.mean(1)
+    usual = scored[0] if closer.mean() > 0.5 else dial
+    margin = GAIN + _chance([trial.errors.ravel() for trial in scored])
+    scored += [trials.fit(trial.plan) for trial in sorted(scored, key=_mean_error)[:finalists]]
+    best = min(
+        (trial for trial in scored if _beats(trial.errors, usual.errors, margin)), key=_mean_error, default=usual
+    )
+    logger.info("On its own runs the plan is %.1f dB closer than the dial.", np.mean(dial.errors - best.errors))
+    return best.plan
+
+
+def _mean_error(trial: Trial) -> float:
+    return float(trial.errors.mean())
+
+
+def _chance(errors: list[Array]) -> float:
+    """A lead in dB that luck seldom gives: two standard errors, by how much the samples disagree on the plans."""
+    table = np.array(errors)
+    table = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
+    plans, samples = table.shape
+    return 2 * float(np.sqrt(2 * np.square(table).sum() / max((plans - 1) * (samples - 1), 1) / samples))
+
+
+def _beats(errors: Array, others: Array, margin: float) -> bool:
+    """Whether `errors` are lower by `margin` on average, and lower in three samples of four."""
+    return bool(np.mean(others - errors) > margin and np.mean(errors < others) >= 0.75)
 
 
 def _schedules(solver: Solver, count: int, size: int) -> list[tuple[int, ...]]:

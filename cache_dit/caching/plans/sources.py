@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from cache_dit import checks
+from cache_dit.caching.plans.forecaster import PlanForecaster
 from cache_dit.caching.plans.plan import Plan
-from cache_dit.caching.steps.dial import Dial, Source, Subject
+from cache_dit.caching.steps.dial import Dial, PlanKey, Source
 from cache_dit.caching.steps.forecaster import Forecaster
 from cache_dit.caching.steps.solver import Solver
 from cache_dit.logger import Warn
@@ -25,22 +28,29 @@ class Plans:
         reason = "it needs a scheduler, and this bare model was given no scheduler="
         return self._fall_back(reason, warn_once).budget(steps, warn_once)
 
-    def forecaster(self, solver: Solver, size: int, key: Subject, warn_once: Warn) -> Forecaster:
-        reasons = [self._mismatch(plan, key) for plan in self.plans]
+    def forecaster(self, solver: Solver, size: int, key: PlanKey, warn_once: Warn) -> Forecaster:
+        reasons = [mismatch(plan, key) or self._other_count(plan) for plan in self.plans]
         if None in reasons:
-            return self.plans[reasons.index(None)].forecaster(solver, warn_once)
+            plan = self.plans[reasons.index(None)]
+            profile = plan.profile if plan.uses_profile else None
+            return PlanForecaster(solver, size, plan.computed, profile, warn_once, plan.weights)
+        for plan in self.plans:
+            if plan.profile and not _other_model(plan, key):
+                computed = self._dial_for(plan).forecaster(solver, size, key, warn_once).computed
+                return PlanForecaster(solver, size, sorted(computed), plan.profile, warn_once)
         return self._fall_back(str(reasons[0]), warn_once).forecaster(solver, size, key, warn_once)
 
     def _dial_for(self, plan: Plan) -> Dial:
         return replace(self.dial, speedup=self.dial.speedup or plan.speedup)
 
-    def _mismatch(self, plan: Plan, key: Subject) -> str | None:
-        if reason := plan.mismatch(key):
-            return reason
-        count = self._dial_for(plan).budget(plan.steps, lambda code, text: None)
-        if count != len(plan.computed):
-            return f"it computes {len(plan.computed)} steps, and these settings ask for {count}"
-        return None
+    def _other_count(self, plan: Plan) -> str | None:
+        """Only settings that were given with the plan can ask for another number of steps than it has."""
+        count = len(plan.computed)
+        if self.dial.speedup:
+            wanted = self.dial.budget(plan.steps, lambda code, text: None)
+        else:
+            wanted = max(count, min(self.dial.min_computed_steps or 0, plan.steps))
+        return None if wanted == count else f"it computes {count} steps, and these settings ask for {wanted}"
 
     def _fall_back(self, reason: str, warn_once: Warn) -> Dial:
         if others := len(self.plans) - 1:
@@ -49,6 +59,30 @@ class Plans:
             text = f"The plan does not fit: {reason}. Using speedup={self.speedup:g} without it."
         warn_once("plan_mismatch", text)
         return self._dial_for(self.plans[0])
+
+
+def mismatch(plan: Plan, key: PlanKey) -> str | None:
+    """How a loop differs from the one that `plan` was fitted to, if it does. What `key` does not know, fits."""
+    if reason := _other_model(plan, key):
+        return reason
+    if key["scheduler"] not in (plan.scheduler, None):
+        return f"it is for a {plan.scheduler}, and this call has a {key['scheduler']}"
+    if plan.steps != key["steps"]:
+        return f"it is for {plan.steps} steps, and this call has {key['steps']} steps"
+    if not np.allclose(plan.levels, key["levels"], rtol=0, atol=1e-4):
+        return "it is for other noise levels (in some pipelines they depend on the picture's size)"
+    if not np.allclose(plan.widths, key["widths"], rtol=1e-3, atol=1e-4):
+        return "it is for other settings of the scheduler"
+    return None
+
+
+def _other_model(plan: Plan, key: PlanKey) -> str | None:
+    if key["model"] not in (plan.model, None):
+        return f"it is for a {plan.model}, and this call has a {key['model']}"
+    for name, size in plan.sizes.items():
+        if key["sizes"].get(name, size) != size:
+            return f"it is for a model with {name}={size}, and this one has {key['sizes'][name]}"
+    return None
 
 
 def source_of(

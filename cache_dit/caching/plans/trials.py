@@ -1,106 +1,82 @@
-"""Calibration's measurements: record the uncached runs, then score cached ones against them."""
+"""Calibration's measurements: score cached runs against their uncached recordings, and fit weights to those."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from cache_dit.caching.plans.plan import DIGITS, Plan
-from cache_dit.caching.runtime import session
-from cache_dit.caching.steps.dial import Dial, Subject
+from cache_dit.caching.plans.forecaster import PlanForecaster
+from cache_dit.caching.plans.plan import Plan
+from cache_dit.caching.plans.profile import pooled
+from cache_dit.caching.plans.recording import Recording, forecast_by, recorded
+from cache_dit.caching.steps.dial import DIGITS, PlanKey
 from cache_dit.caching.steps.forecaster import Forecaster, split_variance
-from cache_dit.caching.steps.policy import StepCache
 from cache_dit.caching.steps.prior import ErrorTracker, dots, solve
-from cache_dit.caching.steps.schedule import Warn
 from cache_dit.caching.steps.solver import Array, Solver
 from cache_dit.models.protocols import Scheduler, Target
 
 Generate = Callable[[Any], object]
-Equations = dict[int, tuple[Array, Array]]  # the normal equations of each stretch
+Equations = dict[tuple[int, int], tuple[Array, Array]]  # the normal equations of each stretch and number of features
 
-_KEPT = 2**21  # numbers of one uncached loop that are kept; a random share of a large latent fits as well as all
 TRUST = 0.2  # the prior's weight in a fit, against one run's
 _UNSEEDED = "run must make the same generation each time; create its generator inside it, with a fixed seed"
 
 
-class _Recording(Forecaster):
-    """An uncached loop. It keeps some elements of each step's value, in their order, on the host."""
-
-    def __init__(self, solver: Solver, size: int, subject: Subject) -> None:
-        super().__init__(solver, frozenset(range(solver.steps)))
-        self.size, self.subject = size, subject
-        self.values: list[Array] = []
-
-    def observe(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        value = self._value(step, split_variance(output, sample)[0], sample)
-        if not step:
-            count = min(value.numel(), _KEPT // self.solver.steps)
-            chosen = np.random.default_rng(0).choice(value.numel(), count, replace=False)
-            self.shape, self._chosen = value.shape, torch.from_numpy(np.sort(chosen)).to(value.device)
-        self.values.append(self.thin(value))
-        return output
-
-    def thin(self, value: torch.Tensor) -> Array:
-        return value.detach().flatten()[self._chosen].cpu().double().numpy()
+class Trial(NamedTuple):
+    plan: Plan
+    errors: Array  # [loops, 2]: of the final latent, in dB, in each half of the batch or of the one sample
 
 
-class _Rollout(Forecaster):
-    """A cached loop beside its recording. It uses `given` weights, or else the dial's, or with `pool` fits its own."""
+class _Rollout(PlanForecaster):
+    """A cached loop beside its recording. It follows `plan`, but given a `pool` it fits its own weights."""
 
-    def __init__(self, exact: _Recording, given: Plan, pool: Equations | None) -> None:
-        super().__init__(exact.solver, frozenset(given.computed))
-        self.exact, self.pool = exact, pool
-        self.used = dict(zip(given.computed, given.weights, strict=True))
-        self.tracker, self.answered = ErrorTracker(exact.solver, np.stack(exact.values)), 0
+    def __init__(self, uncached: Recording, plan: Plan, pool: Equations | None) -> None:
+        solver, profile = uncached.solver, plan.profile if plan.uses_profile else None
+        super().__init__(solver, uncached.size, plan.computed, profile, lambda code, text: None, plan.weights)
+        self.uncached, self.pool = uncached, pool
+        self.tracker = ErrorTracker(solver, np.stack(uncached.values))
+        self.given: dict[int, Array] = {}
 
     def forecast(self, step: int, sample: torch.Tensor) -> torch.Tensor:
         return self._track(step, super().forecast(step, sample), sample)
 
-    def observe(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+    def observe(
+        self, step: int, output: torch.Tensor, sample: torch.Tensor, branches: Iterable[torch.Tensor] = ()
+    ) -> torch.Tensor:
         if not step:
-            value, first = self._value(step, split_variance(output, sample)[0], sample), self.exact.values[0]
-            if value.shape != self.exact.shape or np.std(self.exact.thin(value) - first) > 0.02 * np.std(first):
+            value, first = self._value(step, split_variance(output, sample)[0], sample), self.uncached.values[0]
+            if value.shape != self.uncached.shape or np.std(self.uncached.thin(value) - first) > 0.02 * np.std(first):
                 raise ValueError(_UNSEEDED)
-        return self._track(step, super().observe(step, output, sample), sample)
+        return self._track(step, super().observe(step, output, sample, branches), sample)
 
     def _track(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        self.tracker.record(step, self.exact.thin(self._value(step, split_variance(output, sample)[0], sample))[None])
-        self.answered += 1
+        self.given[step] = self.uncached.thin(self._value(step, split_variance(output, sample)[0], sample))
+        self.tracker.record(step, self.given[step][None])
         return output
 
     def _weights(self, step: int, end: int) -> Array:
-        if not self._follows(tuple(self.used), step, end):
-            return super()._weights(step, end)
-        if self.pool is not None:
+        if self.pool is not None and self._as_planned(end):
             assert self._prior is not None
-            values = np.stack([self.exact.thin(value) for value in self._known.values()])
-            gram, moments = self.pool.get(step) or [TRUST * part.mean(0) for part in self._prior.equations(step, end)]
-            targets, size = self.tracker.targets(step, end), values.shape[1]
-            self.pool[step] = gram + dots(values, values) / size, moments + dots(values, targets) / size
-            self.used[step] = solve(*self.pool[step]).round(DIGITS).tolist()
-        return np.array([self.used[step]]) if self.used[step] else super()._weights(step, end)
+            features = np.stack([self.uncached.thin(feature) for feature in self._features()])
+            targets, (count, size) = self.tracker.targets(step, end), features.shape
+            before = self.pool.get((step, count))
+            gram, moments = before or [TRUST * part.mean(0) for part in self._prior.equations(step, end)]
+            self.pool[step, count] = gram + dots(features, features) / size, moments + dots(features, targets) / size
+            self.fitted[step] = solve(*self.pool[step, count]).round(DIGITS).tolist()
+        return super()._weights(step, end)
 
     def advice(self) -> None:
         """Give no warning: calibration tries poor schedules on purpose."""
 
     def errors_by_half(self) -> list[float]:
         """The final latent's squared error in each half of the batch, or of the one sample."""
-        if self.answered < self.solver.steps:  # some steps went past us, as when the guidance changes at each
+        if len(self.given) < self.solver.steps:  # some steps went past us, as when the guidance changes at each
             return [np.nan] * 2
         widths = self.solver.response[-1] if self.solver.response.any() else np.diff(self.solver.sigmas)
-        return [float(np.mean(half**2)) for half in np.array_split(widths @ self.tracker.missed, 2)]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _TrialSource(Dial):
-    """A `Source` that gives each loop the forecaster that `make` returns."""
-
-    make: Callable[[Solver, int, Subject], Forecaster]
-
-    def forecaster(self, solver: Solver, size: int, subject: Subject, warn_once: Warn) -> Forecaster:
-        return self.make(solver, size, subject)
+        missed = widths @ (self.tracker.truth - np.stack(list(self.given.values())))
+        return [float(np.mean(half**2)) for half in np.array_split(missed, 2)]
 
 
 class Trials:
@@ -110,41 +86,49 @@ class Trials:
         self, pipe: Target, runs: Sequence[Generate], tick: Callable[[], object], scheduler: Scheduler | None = None
     ) -> None:
         self._pipe, self._runs, self._tick, self._scheduler = pipe, runs, tick, scheduler
-        self._recordings: list[_Recording] = []
-        for count, run in enumerate(runs):
-            self._generate(run, self._record)
-            if len(self._recordings) <= count:
+        self._recordings: list[Recording] = []
+        for run in runs:
+            with recorded(pipe, scheduler) as loops:
+                self._generate(run)
+            if not loops:
                 raise ValueError("run must call the pipeline or model that it is given, and step its scheduler")
-        if any(len(loop.values) < loop.solver.steps for loop in self._recordings):
+            self._recordings += loops
+        if not all(loop.complete for loop in self._recordings):
             raise ValueError("run stopped before the last step, or its pipeline cannot be cached by whole steps")
         if not all(np.isfinite(loop.values).all() for loop in self._recordings):
             raise ValueError("run's uncached generation is not finite")
-        first = self._recordings[0]
-        self.solver, self.size, self.subject = first.solver, first.size, first.subject
-        self.subjects = [loop.subject for loop in self._recordings]
+        self.solver, self.size = self._recordings[0].solver, self._recordings[0].size
+        self.keys = [loop.key for loop in self._recordings]
+        self.profile = pooled([profile for loop in self._recordings if (profile := loop.profile())])
+        self.runs_to_fit = 1 + (len(self._recordings) > 1)  # weights that were fitted loop by loop need another
 
-    def score(self, given: Plan, fit: bool) -> tuple[Plan, Array]:
-        """The plan with the weights that were used, fitted anew if `fit`, and its errors in dB, two for each loop."""
-        pool: Equations | None = {} if fit else None  # each loop adds its equations, so the last fits them all
+    def score(self, plan: Plan) -> Trial:
+        return self._roll_out(plan, None)
+
+    def fit(self, plan: Plan) -> Trial:
+        """`plan` with weights of its own. Each loop adds its equations to a pool, so the last fits them all."""
+        trial = self._roll_out(plan, {})
+        return self.score(trial.plan) if self.runs_to_fit > 1 else trial
+
+    def _roll_out(self, plan: Plan, pool: Equations | None) -> Trial:
         recordings, rollouts = iter(self._recordings), []
 
-        def roll_out(solver: Solver, size: int, subject: Subject) -> Forecaster:
-            exact = next(recordings, None)
-            if exact is None or exact.subject != subject:
+        def follow(solver: Solver, size: int, key: PlanKey) -> Forecaster:
+            uncached = next(recordings, None)
+            if uncached is None or uncached.key != key:
                 raise ValueError(_UNSEEDED)
-            rollouts.append(_Rollout(exact, given, pool))
+            rollouts.append(_Rollout(uncached, plan, pool))
             return rollouts[-1]
 
         for run in self._runs:
-            self._generate(run, roll_out)
-        errors = np.array([error for rollout in rollouts for error in rollout.errors_by_half()])
-        return dataclasses.replace(given, weights=tuple(rollouts[-1].used.values())), 10 * np.log10(errors + 1e-20)
+            with forecast_by(follow, self._pipe, self._scheduler):
+                self._generate(run)
+        errors = np.array([rollout.errors_by_half() for rollout in rollouts])
+        return Trial(
+            dataclasses.replace(plan, weights=tuple(rollouts[-1].fitted.values())), 10 * np.log10(errors + 1e-20)
+        )
 
-    def _record(self, solver: Solver, size: int, subject: Subject) -> Forecaster:
-        self._recordings.append(_Recording(solver, size, subject))
-        return self._recordings[-1]
-
-    def _generate(self, run: Generate, make: Callable[[Solver, int, Subject], Forecaster]) -> None:
-        with session.temporarily(self._pipe, StepCache(_TrialSource(make=make)), self._scheduler), torch.no_grad():
+    def _generate(self, run: Generate) -> None:
+        with torch.no_grad():
             run(self._pipe)
         self._tick()

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -40,7 +41,7 @@ class Forecaster:
 
     @property
     def nbytes(self) -> int:
-        return sum(value.nbytes for value in self._known.values())
+        return sum(feature.nbytes for feature in self._features())
 
     @property
     def has_history(self) -> bool:
@@ -56,14 +57,20 @@ class Forecaster:
             self._plan(step)
         return self._output(step, sample)
 
-    def observe(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        """Record a computed step's output, and return it with its share of the repayment."""
+    def observe(
+        self, step: int, output: torch.Tensor, sample: torch.Tensor, branches: Iterable[torch.Tensor] = ()
+    ) -> torch.Tensor:
+        """Record a computed step's output, and return it with its share of the repayment.
+
+        `branches` are the outputs of the step's calls, before guidance combined them. Only a plan reads them.
+        """
         if len(self.computed) == self.solver.steps:
             return output
         self._dtype, (prediction, self._variance) = output.dtype, split_variance(output, sample)
         value = self._value(step, prediction, sample)
         self._measure(step, value)
         self._known = dict([*list(self._known.items())[1 - WINDOW :], (step, value)])
+        self._keep(step, prediction, sample, branches)
         if self._exact and self._end(step) == step + 1:
             return output
         self._plan(step)
@@ -82,22 +89,36 @@ class Forecaster:
         )
 
     def _measure(self, step: int, value: torch.Tensor) -> None:
-        rows = value.detach().reshape(-1, sample_size(value))
-        samples, size = rows.shape
-        stride = next(n for n in itertools.count(max(size // MEASURED, 1)) if math.gcd(n, size) == 1)  # meets each axis
-        self._measured = [*self._measured[-WINDOW:], rows[:, ::stride].cpu().double().numpy()]
+        numbers = on_host(value)
+        real = np.stack([*self._features_on_host(), numbers], 1)
+        self._measured = [*self._measured[1 - WINDOW :], numbers]
         if self._prior is None:
-            self._prior = Prior(self.solver, samples, size, torch.finfo(self._dtype).eps)
-        real = np.stack(self._measured, 1)
+            self._prior = self._new_prior(len(numbers), sample_size(value), torch.finfo(self._dtype).eps)
         with np.errstate(all="ignore"):  # a sample that the model has made NaN stays so, alone
             errors = self._prior.observe(step, real)
             if errors is None:
                 return
-            relative = errors / (np.linalg.norm(real[:, -1], axis=-1) + 1e-12)
-        self._peaks = np.maximum(self._peaks, np.where(np.isfinite(relative), relative, np.inf))
+            norms = np.linalg.norm(self._measured[-2:], axis=-1) + 1e-12
+            relative, peaks = errors / norms[-1], errors / norms.max(0)  # one value may pass through zero by chance
+        self._peaks = np.maximum(self._peaks, np.where(np.isfinite(peaks), peaks, np.inf))
         self._largest_error = max(self._largest_error, np.square(self._peaks).mean() ** 0.5)
         if step - 1 not in self._known:
             self.errors[step] = float(relative.mean())
+
+    def _new_prior(self, samples: int, size: int, precision: float) -> Prior:
+        return Prior(self.solver, samples, size, precision)
+
+    def _keep(
+        self, step: int, prediction: torch.Tensor, sample: torch.Tensor, branches: Iterable[torch.Tensor]
+    ) -> None:
+        """Store what else the forecasts may read. The dial reads only the values."""
+
+    def _features(self) -> list[torch.Tensor]:
+        """What the weights apply to. The values come first."""
+        return list(self._known.values())
+
+    def _features_on_host(self) -> list[Array]:
+        return self._measured
 
     def _end(self, step: int) -> int:
         return next(filter(self.should_compute, range(step + 1, self.solver.steps)), self.solver.steps)
@@ -116,26 +137,28 @@ class Forecaster:
             self._rows = dict(zip(steps, table[(..., *[None] * (latest.ndim - 1))], strict=True))
 
     def _weights(self, step: int, end: int) -> Array:
-        """[samples or 1, steps, values]: for each step of the stretch that starts here, a weight on each value."""
+        """[samples or 1, steps, features]: for each step of the stretch that starts here, a weight on each feature."""
         assert self._prior is not None
         with np.errstate(all="ignore"):
             weights = solve(*self._prior.equations(step, end))
         if self._exact:  # there is nothing to repay yet
-            weights[:, 0] = np.eye(len(self._known))[-1]
+            weights[:, 0] = np.eye(weights.shape[-1])[len(self._known) - 1]
         return weights
-
-    def _follows(self, schedule: tuple[int, ...], step: int, end: int) -> bool:
-        """Whether this stretch, and the values known at its start, are those that `schedule` foresaw."""
-        before = [other for other in schedule if other < end]
-        return before[-1] == step and before[-WINDOW:] == list(self._known) and end in (*schedule, self.solver.steps)
 
     def _value(self, step: int, prediction: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
         return weighted_sum([float(self.solver.c_out[step]), float(self.solver.c_skip[step])], [prediction, sample])
 
     def _output(self, step: int, sample: torch.Tensor) -> torch.Tensor:
         weights = [*self._rows[step], float(-self.solver.c_skip[step] / self.solver.c_out[step])]
-        output = weighted_sum(weights, [*self._known.values(), sample]).to(self._dtype)
+        output = weighted_sum(weights, [*self._features(), sample]).to(self._dtype)
         return output if self._variance is None else torch.cat([output, self._variance], dim=1)
+
+
+def on_host(latents: torch.Tensor) -> Array:
+    """[samples, about `MEASURED`]: the same few numbers of any tensor of this shape. It waits for the device."""
+    size = sample_size(latents)
+    stride = next(n for n in itertools.count(max(size // MEASURED, 1)) if math.gcd(n, size) == 1)  # meets each axis
+    return latents.detach().reshape(-1, size)[:, ::stride].cpu().double().numpy()
 
 
 def sample_size(latents: torch.Tensor) -> int:

@@ -86,7 +86,7 @@ BAD = {
     "JSON.*recursion": lambda: b"[" * 100_000,
     "not a plan": lambda: b"[1]",
     "no format version": lambda: edited(version="1"),
-    "version, 2, is newer": lambda: edited(version=2),
+    "version, 3, is newer": lambda: edited(version=3),
     "over 5 MB": lambda: FIXTURE.read_bytes() + b" " * 5_000_000,
     "lacks speedup": lambda: b'{"version": 1}',
     "weights of step 0.*finite.*nan": lambda: with_first_weight(float("nan")),
