@@ -19,13 +19,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import cache_dit
 from benchmarks.parallel.flux import flux
-from cache_dit.parallel.context import native
+from cache_dit.models import internals
 
 TINY = {"num_attention_heads": 4, "attention_head_dim": 8, "axes_dims_rope": (2, 2, 4)}
 
 
 class CustomProcessor(FluxAttnProcessor):
-    """Counts as a user's code, whose every call is traced."""
+    """Counts as a user's code, so its blocks run on the sharded tensor."""
 
 
 def echo_gather(outputs, tensor, *_, **__):
@@ -54,7 +54,7 @@ def main():
             model.compile_repeated_blocks(fullgraph=True, dynamic=False, backend=args.compile)
     else:
         models["diffusers"] = copy.deepcopy(alone)
-        with native._cpu_as_accelerator():
+        with internals.cpu_as_accelerator():
             models["diffusers"].enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=args.ranks))
 
     seconds = {name: [] for name in models}

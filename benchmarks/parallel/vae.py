@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.counters import counted
 from cache_dit import hooks
 from cache_dit.parallel.comm.group import RankGroup
-from cache_dit.parallel.vae import model as shared
+from cache_dit.parallel.vae import model as sharded
 
 FLUX = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
 FLUX |= {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2, "latent_channels": 16, "sample_size": 1024}
@@ -43,8 +43,8 @@ def counts(name, ranks, tiling):
         vae = getattr(diffusers, cls)(**config).eval()
         if tiling:
             vae.enable_tiling()
-        on_rows = functools.partial(shared.on_rows, group) if ranks > 1 else None
-        with hooks.scoped(hooks.HookOrder.PARALLEL, {vae.encoder: on_rows, vae.decoder: on_rows}):
+        handler = functools.partial(sharded.run_sharded, group) if ranks > 1 else None
+        with hooks.scoped(hooks.HookOrder.PARALLEL, {vae.encoder: handler, vae.decoder: handler}):
             encoded, encoding = counted(vae.encode, torch.empty(1, 3, *size))
             _, decoding = counted(vae.decode, encoded.latent_dist.mode())
     dist.destroy_process_group()

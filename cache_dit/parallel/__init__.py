@@ -5,19 +5,33 @@
 - `vae/` shards a VAE's feature maps along their height;
 - `fsdp` shards the weights.
 
-`api`, `layout`, `components` and `pipeline` put them together. `user_code` has the rule for hooks and processors.
+`api`, `layout`, `components` and `pipeline` put them together. `inspection`, `structure` and `user_code` tell them all
+about a model; the last has the rule for users' hooks and processors.
 """
 
-from cache_dit.parallel.api import apply_config, config_of, disable_parallelism, enable_parallelism, prepare, shardable
+from cache_dit.parallel.api import (
+    apply_config,
+    config_of,
+    disable_parallelism,
+    enable_parallelism,
+    group_of,
+    prepare,
+    shardable,
+    temporarily,
+)
+from cache_dit.parallel.comm.errors import RanksLost
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
 
 __all__ = [
     "ParallelismBackend",
     "ParallelismConfig",
+    "RanksLost",
     "apply_config",
     "config_of",
     "disable_parallelism",
     "enable_parallelism",
+    "group_of",
     "prepare",
     "shardable",
+    "temporarily",
 ]

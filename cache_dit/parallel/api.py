@@ -1,7 +1,10 @@
 """Switch parallelism on and off."""
 
+import copy
 import functools
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 from torch.distributed import ProcessGroup
@@ -14,7 +17,7 @@ from cache_dit.logger import init_logger
 from cache_dit.models import blocks, pipelines
 from cache_dit.models.protocols import Target
 from cache_dit.parallel import components, inspection
-from cache_dit.parallel.cfg.model import GuidedModel
+from cache_dit.parallel.cfg.model import CFGModel
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup, find_group, select_device
@@ -25,6 +28,8 @@ from cache_dit.parallel.pipeline import ParallelPipeline
 
 logger = init_logger(__name__)
 _Target = TypeVar("_Target", bound=Target)
+_Applied = tuple[ParallelismConfig, DeviceMesh | None, ProcessGroup]
+_applied: weakref.WeakKeyDictionary[Module, _Applied] = weakref.WeakKeyDictionary()  # what each model was enabled with
 
 
 def enable_parallelism(
@@ -40,13 +45,13 @@ def enable_parallelism(
     group: ProcessGroup | None = None,
     cp_plan: Mapping[str, object] | None = None,
 ) -> _Target:
-    """Share out the work of a pipeline, or of a bare transformer, over ranks. Every rank calls it; returns `pipe`.
+    """Run a pipeline, or a bare transformer, on several ranks at once. Every rank calls it; returns `pipe`.
 
     `cfg_size=2` gives each half of the ranks one guidance branch, and `ulysses_size` and `ring_size` shard the tokens.
     Their product must be the number of ranks: all of them, or those of a `DeviceMesh` or process `group`. With no
     sizes, they are picked for each call. `backend="native"` hands the tokens to diffusers, with `cp_plan` if given.
 
-    `vae` also shares out decoding and encoding. `shard_weights` keeps only this rank's share of the denoisers' and text
+    `vae` also shards decoding and encoding. `shard_weights` keeps only this rank's shard of the denoisers' and text
     encoders' weights; the pipeline can be in host memory, and is moved to the GPU.
     Enabling again replaces the settings.
     """
@@ -112,6 +117,7 @@ def prepare(
         parts.apply(target, layout.group)
         for model, handler in handlers.items():
             hooks.attach(model, HookOrder.PARALLEL, handler)
+            _applied[model] = copy.copy(config), mesh, ranks.process_group
         if pipelines.is_pipeline(target):
             hooks.attach(target, HookOrder.PARALLEL, ParallelPipeline(models, layout))
         else:  # we will not see its pipeline's calls begin
@@ -128,14 +134,39 @@ def disable_parallelism(pipe: Target) -> None:
     components.restore(pipe)
     for model in inspection.models_of(pipe):
         hooks.detach(model, HookOrder.PARALLEL)
+        _applied.pop(model, None)
     if pipelines.is_pipeline(pipe):
         hooks.detach(pipe, HookOrder.PARALLEL)
+
+
+@contextmanager
+def temporarily(target: Target, config: ParallelismConfig) -> Iterator[None]:
+    """Inside, the target runs under `config`, on the ranks that it has, if any. Afterwards it is as it was."""
+    before = _applied_to(target)
+    apply_config(target, config, group=before[2] if before else None)
+    try:
+        yield
+    finally:
+        if before:
+            apply_config(target, before[0], before[1], before[2] if before[1] is None else None)
+        else:
+            disable_parallelism(target)
+
+
+def group_of(target: Target) -> ProcessGroup | None:
+    """The ranks that share the calls of a pipeline or a model, or None if it runs alone."""
+    applied = _applied_to(target)
+    return applied[2] if applied else None
+
+
+def _applied_to(target: Target) -> _Applied | None:
+    return next(filter(None, map(_applied.get, inspection.models_of(target))), None)
 
 
 def config_of(model: Module) -> ParallelismConfig | None:
     """The settings that a model runs under, with the sizes filled in. A `cfg_size` of None is chosen for each call."""
     handler = hooks.attached(trees.unwrapped(model), HookOrder.PARALLEL)
-    return handler.config if isinstance(handler, ParallelModel | GuidedModel) else None
+    return handler.config if isinstance(handler, ParallelModel | CFGModel) else None
 
 
 def shardable(model: Module) -> str:

@@ -34,7 +34,7 @@ class Components:
     def apply(self, target: Target, group: RankGroup) -> None:
         for part in self.modules():
             if part in self.vaes:
-                vae.share(part, group)
+                vae.shard(part, group)
             else:
                 fsdp.shard(part, group, checks_ranks=part in self.encoders)
         if self.denoisers and group.device.type != "cpu" and pipelines.is_pipeline(target):
@@ -52,7 +52,7 @@ def choose(target: Target, config: ParallelismConfig) -> Components:
 
     def of_kind(kind: str) -> list[Module]:
         found = [part for name, part in held.items() if conventions.matches(kind, name)]
-        return found if kind != "vae" else [part for part in found if vae.can_share(part)] or found  # not one for audio
+        return found if kind != "vae" else [part for part in found if vae.can_shard(part)] or found  # not one for audio
 
     if config.shard_weights or config.tp_enabled():
         chosen.denoisers += models
@@ -95,5 +95,5 @@ def restore(target: Target) -> None:
     held = pipelines.components(target).values() if pipelines.is_pipeline(target) else [target]
     for part in (*changed, *held):
         if isinstance(part, Module):
-            vae.unshare(part)
+            vae.unshard(part)
             fsdp.unshard(trees.unwrapped(part))

@@ -16,7 +16,8 @@ from cache_dit.models import blocks, conventions, internals, pipelines
 from cache_dit.models.protocols import Target
 from cache_dit.parallel.comm.checksums import is_shard
 from cache_dit.parallel.comm.errors import Unshardable
-from cache_dit.parallel.user_code import Structure, is_library_code
+from cache_dit.parallel.structure import Structure
+from cache_dit.parallel.user_code import is_library_code
 
 SDPA = "sdpa"  # in place of a backend's name, where a processor calls scaled_dot_product_attention itself
 # The backends that only call scaled_dot_product_attention, and the kernel that each pins.

@@ -10,10 +10,10 @@ from torch.nn import Module
 
 from cache_dit.logger import init_logger
 from cache_dit.models import internals
-from cache_dit.parallel import inspection
-from cache_dit.parallel.cfg.generation import Guidance
-from cache_dit.parallel.cfg.group import Halves
-from cache_dit.parallel.cfg.model import GuidedModel
+from cache_dit.parallel import fsdp, inspection
+from cache_dit.parallel.cfg.generation import CFGState
+from cache_dit.parallel.cfg.group import CFGGroup
+from cache_dit.parallel.cfg.model import CFGModel
 from cache_dit.parallel.comm.group import RankGroup, pick_ulysses_size
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
 from cache_dit.parallel.context.model import ParallelModel
@@ -77,10 +77,13 @@ class RankLayout:
             raise ValueError("cfg_size=2 needs our own backend; leave out backend='native'")
         self.group = RankGroup(group, self.config.ulysses_size or 1)
         if self.half_config.cfg_size == 2:
-            halves = Halves(self.group, self.half_config.ulysses_size or 1, self.config.shard_weights)
-            self.guidance = Guidance(halves, automatic)
+            gatherer = fsdp.gatherer_of(self.group)
+            if self.config.shard_weights and gatherer.requests is None:
+                gatherer.requests = RankGroup(self.group.subgroup(backend="gloo"))
+            halves = CFGGroup(self.group, self.half_config.ulysses_size or 1, gatherer)
+            self.guidance = CFGState(halves, automatic)
 
-    def handler(self, model: Module) -> ParallelModel | GuidedModel:
+    def handler(self, model: Module) -> ParallelModel | CFGModel:
         """Raises ValueError if the model cannot run on these ranks."""
         if self.guidance is None:
             return ParallelModel(model, self.config, self.group, self.mesh)
@@ -95,5 +98,5 @@ class RankLayout:
             try:
                 whole = ParallelModel(model, self.config, self.group, self.mesh)
             except ValueError as error:
-                logger.warning("%s. So only its guidance branches are shared out.", error)
-        return GuidedModel(self.config, self.guidance, whole, half)
+                logger.warning("%s. So only its guidance branches run in parallel.", error)
+        return CFGModel(self.config, self.guidance, whole, half)

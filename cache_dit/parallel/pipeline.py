@@ -11,7 +11,7 @@ from cache_dit import hooks, trees
 from cache_dit.hooks import Call, HookOrder
 from cache_dit.models import conventions, pipelines
 from cache_dit.parallel import fsdp, inspection
-from cache_dit.parallel.cfg.model import GuidedModel
+from cache_dit.parallel.cfg.model import CFGModel
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.layout import RankLayout
 from cache_dit.parallel.vae import model as vae
@@ -46,8 +46,8 @@ class ParallelPipeline:
                     self.known.add(model)
             # Enabling another pipeline that shares the models replaces their handlers, so ask those.
             handlers = (hooks.attached(model, HookOrder.PARALLEL) for model in models)
-            guidances = dict.fromkeys(each.guidance for each in handlers if isinstance(each, GuidedModel))
-            with ExitStack() as stack:
+            guidances = dict.fromkeys(each.guidance for each in handlers if isinstance(each, CFGModel))
+            with vae.one_request(), ExitStack() as stack:
                 for guidance in guidances:
                     stack.enter_context(guidance.generation(pipe, arguments))
                 if some_do_not_decode:

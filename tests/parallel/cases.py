@@ -8,6 +8,7 @@ import torch
 from torch import randn
 
 from benchmarks.models import zoo
+from cache_dit import hooks
 
 CASES = {}
 
@@ -36,6 +37,11 @@ def case(name, **config):
         return inputs
 
     return register
+
+
+def gathers(model):
+    """How often a parallel model has needed all the tokens of a sharded tensor."""
+    return hooks.attached(model, hooks.HookOrder.PARALLEL).group.gathers
 
 
 def padded(*lengths):

@@ -18,6 +18,7 @@ from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
 from cache_dit import ParallelismConfig, disable_parallelism, enable_parallelism, hooks, parallel
 from tests.parallel import cases
+from tests.workflows.scenes import SCENES
 
 
 def attributes(pipe):
@@ -51,6 +52,21 @@ def test_disabling_on_the_transformer_frees_its_pipeline_and_a_new_transformer_i
         assert error(reference.generate(pipe, 0, 1), expected) < 1e-4 and parallel.config_of(pipe.transformer)
         disable_parallelism(pipe.transformer)
         assert rank or torch.equal(reference.generate(pipe, 0, 1), expected)
+
+    on_ranks(2, work)
+
+
+def test_settings_that_hold_for_a_while():
+    model, ring = cases.Stack(), ParallelismConfig(ring_size=2)
+
+    def work(rank):
+        group = torch.distributed.new_group()
+        with parallel.temporarily(model, ring):
+            assert parallel.group_of(model) is torch.distributed.group.WORLD
+        assert parallel.config_of(model) is parallel.group_of(model) is None
+        with parallel.temporarily(enable_parallelism(model, group=group), ring):
+            assert parallel.config_of(model).strify() == "Ring2" and parallel.group_of(model) is group
+        assert parallel.config_of(model).strify() == "Ulysses2" and parallel.group_of(model) is group
 
     on_ranks(2, work)
 
@@ -146,6 +162,17 @@ def test_a_lost_rank_ends_the_others(fate, tmp_path):
         return "ended"
 
     assert on_ranks(2, work) == ["ended", None]
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_keeps_keys_and_values_between_steps_is_refused():
+    run = SCENES["flux2_kv_cache"]()
+
+    def work(rank):
+        with pytest.raises(ValueError, match="cannot be sharded: it is given a Flux2KVLayerCache"):
+            enable_parallelism(run.pipe) and run()
+
+    on_ranks(2, work, timeout=30)
 
 
 def test_refusals_leave_the_model_as_it_was():

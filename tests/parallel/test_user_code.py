@@ -1,10 +1,11 @@
-"""Hooks, processors and adapters that differ between blocks, steps or ranks: one process's result, or a refusal."""
+"""Foreign code sees what it would see in one process, so it gives one process's result, or is refused."""
 
 import copy
 import functools
 import itertools
 import types
 
+import diffusers
 import peft
 import pytest
 import torch
@@ -14,12 +15,15 @@ from diffusers.models.embeddings import SinusoidalPositionalEmbedding
 from torch import nn
 
 import cache_dit
-from benchmarks.launch import error, on_ranks
+from benchmarks.counters import counted
+from benchmarks.launch import LAYOUTS, error, on_ranks
+from benchmarks.models import reference, zoo
+from cache_dit.models import blocks
 from tests.parallel import cases
+from tests.support.cases import load
 
 TOKENS = 50  # enough for diffusers' own blocks to be tried on fewer
-STEP = types.ModuleType("step")  # modules are not searched for switches, so only what the code computes tells of this
-SWITCH = types.SimpleNamespace(on=False)
+STEP = types.SimpleNamespace(index=0)
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +35,6 @@ def no_grad():
 def steps(model, *args, count=3):
     outputs = []
     for STEP.index in range(count):
-        SWITCH.on = STEP.index > 0
         outputs.append(model(*args))
     return outputs
 
@@ -108,12 +111,11 @@ MIXING = {
 }
 
 
-@pytest.mark.parametrize(
-    ("layer", "mode"), [("", torch.no_grad), pytest.param("attn1.to_v", torch.inference_mode, marks=pytest.mark.slow)]
-)
-def test_a_hook_may_change_each_token_by_itself_and_nothing_else(layer, mode):
+@pytest.mark.slow
+@pytest.mark.parametrize(("layer", "mode"), [("", torch.no_grad), ("attn1.to_v", torch.inference_mode)])
+def test_a_hook_may_change_the_tokens_in_any_way(layer, mode):
     changes = {name: late_hook(change, layer) for name, change in (TOKENWISE | MIXING).items()}
-    assert outcomes(changes, mode) == dict.fromkeys(TOKENWISE, "same") | dict.fromkeys(MIXING, "refused")
+    assert outcomes(changes, mode) == dict.fromkeys(changes, "same")
 
 
 def test_hooks_that_count_their_calls_or_lie_outside_the_blocks():
@@ -121,10 +123,17 @@ def test_hooks_that_count_their_calls_or_lie_outside_the_blocks():
         calls = itertools.count()
         model.blocks[0].ff.register_forward_pre_hook(lambda _, args: (args[0] * next(calls),))
 
+    def on_the_residual(model):  # the block goes on to use the tensor that this changes
+        model.blocks[1].norm3.register_forward_pre_hook(lambda _, args: in_place(args[0]))
+
+    def on_the_model(model):
+        model.register_forward_hook(lambda _, args, x: x.cumsum(1))
+
     def outside(model):
         model.norm.register_forward_hook(lambda _, args, x: x - x.mean(1, keepdim=True))
 
-    assert set(outcomes({"counting": counting, "outside": outside}).values()) == {"same"}
+    changes = {change.__name__: change for change in (counting, on_the_residual, on_the_model, outside)}
+    assert outcomes(changes) == dict.fromkeys(changes, "same")
 
 
 def test_code_is_still_the_users_behind_one_of_torchs_decorators_or_a_partial():
@@ -144,25 +153,67 @@ def test_code_is_still_the_users_behind_one_of_torchs_decorators_or_a_partial():
         model.blocks[-1].ff.net[0].gelu = functools.partial(centred)
 
     changes = {change.__name__: change for change in (hook, forward, method, partial)}
-    assert outcomes(changes) == dict.fromkeys(changes, "refused")
+    assert outcomes(changes) == dict.fromkeys(changes, "same")
 
 
-def test_one_rank_may_watch_but_not_change():
-    model, x = cases.Stack().eval(), torch.randn(1, TOKENS, 8)
-    expected, seen = model(x), []
+def test_one_rank_may_watch_the_whole_sequence_but_not_change_it(caplog):
+    model, x, seen = cases.Stack().eval(), torch.randn(1, TOKENS, 8), []
+
+    def watch():
+        def hook(module, args, out):
+            seen.extend([args[0], out, sdpa(out[None], out[None], out[None]), model.norm.forward(out)])
+
+        return [part.register_forward_hook(hook) for part in (model.blocks[0], model.blocks[1].attn1, model.norm)]
+
+    handles = watch()
+    (expected, alone), whole = counted(model, x), seen.copy()
+    seen.clear()
+    for handle in handles:
+        handle.remove()
 
     def work(rank):
-        cache_dit.enable_parallelism(model)
-        for module in (model.blocks[0], model.norm) * rank:
-            module.register_forward_hook(lambda _, args, out: seen.append(out.mean().item()))
-        assert error(model(x), expected) < 1e-5 and len(seen) == 2 * rank
-        handle = model.blocks[0].register_forward_hook(lambda _, args, out: out * (1.0 + rank))
-        with pytest.raises(ValueError, match="hooks that change values"):
-            model(x)
-        handle.remove()
+        cache_dit.enable_parallelism(model)(x)
+        assert not rank or watch()
+        got, counts = counted(model, x)
+        assert error(got, expected) < 1e-5 and counts.products < 0.55 * alone.products
+        assert (error(seen, whole) < 1e-5 and {*map(type, seen)} == {torch.Tensor}) if rank else not seen
+        assert rank or "run uncompiled" in caplog.text
+        for factors in ((1, 1.0001), (2, 3)):
+            handle = model.blocks[0].register_forward_hook(lambda *call, by=factors[rank]: call[2].mul_(by))
+            with pytest.raises(ValueError, match="the ranks were given different"):
+                model(x)
+            handle.remove()
         assert error(model(x), expected) < 1e-5
 
     on_ranks(2, work, timeout=30)
+
+
+def test_one_rank_may_wrap_a_forward_if_the_result_is_the_same():
+    model, x, lengths = cases.Stack().eval(), torch.randn(1, TOKENS, 8), []
+    expected, part, factor = model(x), model.blocks[1].ff, [1]
+
+    def work(rank):
+        if rank:
+            part.forward = lambda x: lengths.append(len(x.tolist()[0])) or factor[0] * type(part).forward(part, x)
+        assert error(cache_dit.enable_parallelism(model)(x), expected) < 1e-5 and lengths == [TOKENS] * rank
+        factor[0] = 2
+        with pytest.raises(ValueError, match="different values"):
+            model(x)
+
+    on_ranks(2, work, timeout=30)
+
+
+def test_a_global_hook_sees_every_module():
+    model, x, shapes = cases.Stack().eval(), torch.randn(1, TOKENS, 8), []
+
+    def seen():
+        shapes.clear()
+        with nn.modules.module.register_module_forward_hook(lambda *call: shapes.append(call[2].shape)):
+            return model(x), shapes.copy()
+
+    expected, all_shapes = seen()
+    for got, found in on_ranks(2, lambda rank: cache_dit.enable_parallelism(model) and seen()):
+        assert error(got, expected) < 1e-5 and found == all_shapes
 
 
 def processor(attend):
@@ -182,70 +233,102 @@ def window(tokens, radius):
 
 
 sdpa, WINDOWS = F.scaled_dot_product_attention, [window(TOKENS, radius) for radius in (9, 5, 2)]
-FOLLOWED = {
+ATTENTIONS = {
     "mask appears": lambda q, k, v: sdpa(q, k, v, window(TOKENS, 5) if STEP.index else None),
     "mask goes": lambda q, k, v: sdpa(q, k, v, None if STEP.index else window(TOKENS, 5)),
     "stored mask changes": lambda q, k, v: sdpa(q, k, v, WINDOWS[STEP.index]),
     "mask by its own length": lambda q, k, v: sdpa(q, k, v, window(q.shape[2], 5)),
     "scale changes": lambda q, k, v: sdpa(q, k, v * (1.0 + STEP.index), scale=0.3 + STEP.index),
-}
-NOT_FOLLOWED = {
     "mask by its own length appears": lambda q, k, v: sdpa(q, k, v, window(q.shape[2], 5) if STEP.index else None),
-    "turns causal": lambda q, k, v: sdpa(q, k, v, is_causal=STEP.index > 0),
     "padding mask gives way to a stored one": lambda q, k, v: sdpa(
         q, k, v, [WINDOWS[0][:1].expand(q.shape[2], -1), WINDOWS[1]][STEP.index > 0]
     ),
     "mask appears at full length only": lambda q, k, v: sdpa(
-        q, k, v, WINDOWS[1] if q.shape[2] == TOKENS and SWITCH.on else None
+        q, k, v, WINDOWS[1] if q.shape[2] == TOKENS and STEP.index else None
     ),
     "starts to mix": lambda q, k, v: sdpa(q, k, v - v.mean(2, keepdim=True) if STEP.index else v),
-}
-ONLY_A_NUMBER_CHANGES = {
     "window narrows": lambda q, k, v: sdpa(q, k, v, window(q.shape[2], 9 - STEP.index)),
     "ramp fades in": lambda q, k, v: sdpa(q, k, v * (1 + STEP.index * torch.arange(v.shape[2])[:, None])),
     "ramp fades in late": lambda q, k, v: sdpa(
         q, k, v + [0.0, 0.0, 0.1][STEP.index] * torch.arange(v.shape[2])[:, None]
     ),
     "far tokens": lambda q, k, v: sdpa(q, k, torch.cat([v[:, :, :40], -v[:, :, 40:]], 2)),
+    "by hand": lambda q, k, v: (q @ k.mT).softmax(-1) @ v,
+    "fewer keys": lambda q, k, v: sdpa(q, k[:, :, ::3], v[:, :, ::3]),
+    "the first sample's keys": lambda q, k, v: sdpa(q, k[:1].expand_as(k), v[[0, 0]]),
+    "by value": lambda q, k, v: sdpa(q, k, v if v[:, :, -1].sum() > 0 else -v),
+    "a custom operator": lambda q, k, v: torch.ops.aten.cumsum_(v, 2),
+}
+REFUSED = {
+    "turns causal": lambda q, k, v: sdpa(q, k, v, is_causal=STEP.index > 0),
+    "a kernel outside torch": lambda q, k, v: v.data_ptr() and v,
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ring", [False, True])
 def test_a_processor_that_changes_between_steps(ring):
-    refused = {} if ring else NOT_FOLLOWED | ONLY_A_NUMBER_CHANGES  # a refusal does not depend on the layout
-    found = outcomes({name: processor(attend) for name, attend in (FOLLOWED | refused).items()}, ring=ring)
-    assert found == dict.fromkeys(FOLLOWED, "same") | dict.fromkeys(refused, "refused")
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_processor_is_tried_again_only_if_it_changes_and_that_is_said(mode, caplog):
-    model, x = cases.Stack().eval(), torch.randn(1, TOKENS, 8)
-
-    def work(rank):
-        def lengths_seen(factor):
-            seen = []
-            processor(lambda q, k, v: seen.append(q.shape[2]) or sdpa(q, k, v * factor()))(model)
-            with mode():
-                steps(model, x, count=1)
-                seen.clear()
-                steps(model, x, count=6)
-            return set(seen), caplog.text.count("tried again each time")
-
-        cache_dit.enable_parallelism(model)
-        return lengths_seen(lambda: 2), lengths_seen(lambda: STEP.index)
-
-    assert on_ranks(2, work)[0] == (({TOKENS // 2}, 0), ({TOKENS // 2, TOKENS}, 1))
+    found = outcomes({name: processor(attend) for name, attend in (ATTENTIONS | REFUSED).items()}, ring=ring)
+    assert found == dict.fromkeys(ATTENTIONS, "same") | dict.fromkeys(REFUSED, "refused")
 
 
 @pytest.mark.slow
 def test_the_same_in_compiled_blocks():
-    changes = {name: processor(FOLLOWED[name]) for name in ["mask appears"]}
-    changes |= {"hook": late_hook(TOKENWISE["scaled"], "ff")}
-    refused = {"mixes": processor(NOT_FOLLOWED["starts to mix"]), "mixing hook": late_hook(MIXING["centred"], "ff")}
-    refused |= {name: processor(ONLY_A_NUMBER_CHANGES[name]) for name in ("window narrows", "ramp fades in late")}
-    expected = dict.fromkeys(changes, "same") | dict.fromkeys(refused, "refused")
-    assert outcomes(changes | refused, compiled=True) == expected
+    changes = {name: processor(ATTENTIONS[name]) for name in ["mask appears", "starts to mix"]}
+    changes |= {layer: late_hook(MIXING["centred"], layer) for layer in ("", "ff")}
+    assert outcomes(changes, compiled=True) == dict.fromkeys(changes, "same")
+
+
+def make_foreign(model):
+    for block in blocks.find_blocks(model):
+        block.__class__ = type("Custom", (type(block),), {})
+    return model
+
+
+@pytest.mark.slow
+def test_every_models_blocks_are_right_on_the_sharded_tensor():
+    """So it serves for the operations that real processors use, and in the common models hardly ever gathers."""
+    names = [
+        "flux_controlnet",
+        "flux2",
+        "wan",
+        "qwen_padded_batch",
+        "sd3",
+        "pixart",
+    ]
+    built = {name: cases.CASES[name]() for name in [*names, "flux_fewer_text_tokens_than_ranks"]}
+    unshardable = ("Cosmos3OmniTransformer", "SanaTransformer2DModel", "AnyFlowFARTransformer3DModel")
+    built |= {name: zoo.build(name) for name in zoo.MODELS if hasattr(diffusers, name) and name not in unshardable}
+    expected = {name: model(**inputs) for name, (model, inputs) in built.items()}
+
+    def work(rank):
+        for index, (name, (model, inputs)) in enumerate(built.items()):
+            cache_dit.enable_parallelism(make_foreign(model), *LAYOUTS[2][index % 2])
+            assert error(model(**inputs), expected[name]) < 1e-4, name
+            assert name not in names or cases.gathers(model) <= 2, name
+
+    on_ranks(2, work)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flux", "wan"])
+def test_caches_around_a_block_with_a_hook(name):
+    pipe = load(name)
+    policies = [
+        cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=1, residual_diff_threshold=0.4),
+        cache_dit.LayerCacheConfig("*blocks.*.attn*", interval=3),
+    ]
+    uncached = reference.generate(pipe, 0, 5)
+    expected = [reference.generate(cache_dit.enable_cache(pipe, policy), 0, 5) for policy in policies]
+    assert all(error(picture, uncached) > 1e-3 for picture in expected)
+
+    def work(rank):
+        assert rank or blocks.find_blocks(pipe.transformer)[1].register_forward_hook(lambda *_: None)
+        cache_dit.enable_parallelism(pipe)
+        for policy, picture in zip(policies, expected, strict=True):
+            assert error(reference.generate(cache_dit.enable_cache(pipe, policy), 0, 5), picture) < 1e-4
+
+    on_ranks(2, work, timeout=30)
 
 
 class Positions(nn.Module):
@@ -258,7 +341,7 @@ class Positions(nn.Module):
 
 
 @pytest.mark.slow
-def test_a_block_is_not_vouched_for_by_a_twin_that_differs():
+def test_a_block_that_differs_from_its_twins_or_counts_its_calls():
     def tables(model):
         for block in model.blocks:
             block.pos_embed = Positions(torch.ones(TOKENS, 8).cumsum(0) * (block is model.blocks[-1]))
@@ -292,7 +375,7 @@ def test_a_block_is_not_vouched_for_by_a_twin_that_differs():
 
     changes = {change.__name__: change for change in (tables, diffusers_tables, table_filled_later, forward, counted)}
     changes["inference"] = inference_table_filled_later
-    assert outcomes(changes, torch.inference_mode) == dict.fromkeys(changes, "refused")
+    assert outcomes(changes, torch.inference_mode) == dict.fromkeys(changes, "same")
 
 
 def test_ranks_must_have_the_same_adapters():
@@ -319,13 +402,13 @@ def test_ranks_must_have_the_same_adapters():
         weights = [weight for name, weight in model.named_parameters() if "lora_B.a" in name]
         for weight in weights:  # as hot-swapping does: the same names and scales
             weight.data.mul_(1 + rank)
-        with pytest.raises(ValueError, match="same weights, adapters"):
+        with pytest.raises(ValueError, match="different values in their weights"):
             model(**inputs)
         for weight in weights:
             weight.data.div_(1 + rank)
         model.fuse_lora(lora_scale=1.0 - rank / 10)
         model.unload_lora()
-        with pytest.raises(ValueError, match="same weights, adapters"):
+        with pytest.raises(ValueError, match="different values in their weights"):
             model(**inputs)
 
     on_ranks(2, work, timeout=30)

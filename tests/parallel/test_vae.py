@@ -12,8 +12,9 @@ from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
 from cache_dit import disable_parallelism, enable_parallelism
 from cache_dit.parallel.comm.group import RankGroup
+from cache_dit.parallel.comm.sharded_tensor import gathered
 from cache_dit.parallel.vae import model as vae
-from cache_dit.parallel.vae import rows
+from cache_dit.parallel.vae.feature_maps import by_height
 from tests.parallel import vaes
 from tests.workflows.scenes import SCENES
 
@@ -54,11 +55,11 @@ def test_operations_on_rows_give_the_whole_tensors_result():
 
     def work(rank):
         for name, operation in OPERATIONS.items():
-            assert error(rows.gathered(operation(rows.split_rows(x, everyone()))), operation(x)) < 1e-4, name
+            assert error(gathered(operation(by_height(x, everyone()))), operation(x)) < 1e-4, name
         for kernel, stride, padding, shift in itertools.product((1, 2, 3, 4), (1, 2, 3), (0, 1), (0, 1, 8)):
-            shard, whole = (F.pad(each, (0, 0, shift, 2)) for each in (rows.split_rows(x, everyone()), x))
+            shard, whole = (F.pad(each, (0, 0, shift, 2)) for each in (by_height(x, everyone()), x))
             settings = WEIGHT[:, :, :kernel], None, stride, padding
-            assert error(rows.gathered(F.conv2d(shard, *settings)), F.conv2d(whole, *settings)) < 1e-4, settings[2:]
+            assert error(gathered(F.conv2d(shard, *settings)), F.conv2d(whole, *settings)) < 1e-4, settings[2:]
 
     on_ranks(3, work)
 
@@ -79,7 +80,7 @@ def test_each_vae_on_two_ranks_with_and_without_tiling(name):
 
     def work(rank):
         for each in (model, tiled):
-            vae.share(each, everyone())
+            vae.shard(each, everyone())
         for method, (given, result, alone) in expected.items():
             got, counts = counted(method, model, given)
             assert type(got) is torch.Tensor and error(got, result) < 1e-4
@@ -97,7 +98,7 @@ def test_batches_in_bfloat16_and_fewer_rows_than_ranks():
 
     def work(rank):
         for (model, pixels), video, tolerance in zip(built, expected, (1e-4, 5e-2), strict=True):
-            vae.share(model, everyone())
+            vae.shard(model, everyone())
             with torch.inference_mode():
                 got = vaes.decode(model, vaes.encode(model, pixels))
             assert got.dtype == pixels.dtype and (got - video).norm() < tolerance * video.norm()
@@ -139,6 +140,29 @@ def test_ranks_that_do_not_decode_hang_nobody(monkeypatch, caplog):
         disable_parallelism(run.pipe)
         assert set(vars(model)) == before
         assert rank or all(torch.equal(vaes.decode(each, latents[0]), decoded[0][0]) for each in (model, twin))
+
+    on_ranks(2, work, timeout=30)
+
+
+@pytest.mark.slow
+def test_ranks_that_round_differently_decode_together_and_other_weights_do_not(caplog):
+    run = SCENES["flux_img2img"]().given(num_inference_steps=2, output_type="pt")
+    model, latents = run.pipe.vae, torch.randn(1, reference.load_vae().config.latent_channels, 8, 8)
+    (picture, alone), (decoded, decoding) = counted(run), counted(torch.no_grad()(vaes.decode), model, latents)
+
+    def work(rank):
+        def rounded(pipe, step, timestep, tensors):
+            return {"latents": tensors["latents"].bfloat16().float()} if rank and step == pipe.num_timesteps - 1 else {}
+
+        enable_parallelism(run.pipe, vae=True)
+        got, counts = counted(run, callback_on_step_end=rounded)
+        assert error(got, picture) < 1e-4 and counts.convolutions < 0.6 * alone.convolutions
+        got, counts = counted(vaes.decode, model, latents * (1 + 1e-6 * rank))
+        assert error(got, decoded) < 1e-4 and counts.convolutions < 0.6 * decoding.convolutions
+        assert "by itself" not in caplog.text
+        model.decoder.conv_out.weight[0, 0, 0, 0] += rank
+        assert torch.equal(vaes.decode(model, latents), decoded) == (not rank)
+        assert rank or "different values or weights" in caplog.text
 
     on_ranks(2, work, timeout=30)
 

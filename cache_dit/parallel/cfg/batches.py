@@ -1,5 +1,6 @@
 """Split a call's batch between the halves of the ranks, where a pipeline puts both guidance branches into one call."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ from torch import Tensor
 
 from cache_dit import trees
 from cache_dit.hooks import Call
-from cache_dit.parallel.cfg.custom_code import PLAIN
-from cache_dit.parallel.cfg.group import Halves
+from cache_dit.parallel.cfg.group import CFGGroup
+from cache_dit.parallel.comm.tolerance import allclose
+from cache_dit.parallel.structure import SCALARS
+
+PLAIN = (*SCALARS, enum.Enum)
 
 
 def latents_of(call: Call) -> Tensor | list[Tensor]:
@@ -58,7 +62,7 @@ def _is_flat(values: Sequence[object]) -> bool:
     return all(isinstance(value, PLAIN) for value in values)
 
 
-def joined(halves: Halves, output: object, template: object) -> object:
+def joined(halves: CFGGroup, output: object, template: object) -> object:
     """The whole batch's output, which is shaped like `template`, from each half's."""
     pairs = [halves.exchange(x) for x in trees.tensors(output).values()]
     if len(pairs) == len(trees.tensors(template)):
@@ -68,19 +72,12 @@ def joined(halves: Halves, output: object, template: object) -> object:
     return trees.map_tensors(lambda _, x: next(parts), template)
 
 
-def agree(output: object, whole: object, index: int) -> bool:
+def agree(output: object, whole: object, index: int, quantised: bool) -> bool:
     """Whether one half's `output` is its part of the `whole` batch's, up to the rounding of other kernels."""
     ours, expected = list(trees.tensors(output).values()), list(trees.tensors(whole).values())
     if len(expected) == 2 * len(ours):
         expected = expected[index * len(ours) :][: len(ours)]
     else:
         expected = [torch.atleast_1d(x).tensor_split(2)[index] for x in expected]
-    if [x.shape for x in ours] != [x.shape for x in expected]:
-        return False
-    return all((x - y).float().norm() <= _rounding(y) * y.float().norm() for x, y in zip(ours, expected, strict=True))
-
-
-def _rounding(x: Tensor) -> float:
-    if x.element_size() < 4 or torch.is_autocast_enabled(x.device.type):
-        return 3e-2
-    return 2e-3 if x.is_cuda else 1e-4  # a GPU may round float32 to TF32
+    dtypes = [torch.int8] * quantised  # a quantiser may take one scale from the whole batch
+    return len(ours) == len(expected) and all(allclose(x, y, *dtypes) for x, y in zip(ours, expected, strict=True))

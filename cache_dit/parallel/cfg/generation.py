@@ -4,22 +4,20 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
-from torch import Tensor
-
 from cache_dit import trees
+from cache_dit.caching.runtime.tracker import Tracker, time_of
 from cache_dit.hooks import Call
 from cache_dit.logger import Notes
-from cache_dit.models import conventions, registry
+from cache_dit.models import conventions
 from cache_dit.models.protocols import Pipeline
 from cache_dit.parallel.cfg import batches
-from cache_dit.parallel.cfg.group import Halves
+from cache_dit.parallel.cfg.group import CFGGroup
 
 
-class Guidance:
+class CFGState:
     """What a pipeline's denoisers have in common: the halves, and which call of its step the current one is."""
 
-    def __init__(self, halves: Halves, automatic: bool) -> None:
+    def __init__(self, halves: CFGGroup, automatic: bool) -> None:
         self.halves, self.automatic, self.notes = halves, automatic, Notes()
         self._start(None)
 
@@ -27,9 +25,8 @@ class Guidance:
         self._announced, self._guided = announced, None if announced else not self.automatic
         self.in_pipeline, self.halves.waited = announced is not None, False
         self.serial = False  # whether the second call of a step has had to wait for the first
-        self.position, self.last_calls = -1, 0  # how many calls the step before had
+        self.tracker, self.position = Tracker[None](), -1
         self.branched = False  # whether any step has had a second call or an even batch
-        self._first: list[Tensor] = []
 
     @contextmanager
     def generation(self, pipe: Pipeline, arguments: trees.Arguments) -> Iterator[None]:
@@ -39,7 +36,9 @@ class Guidance:
                 yield
                 self.halves.finish()
             if self.position >= 0 and not self.branched and not self.automatic:
-                self.notes.warn_once("No step had a second model call or an even batch, so cfg_size=2 gained nothing.")
+                self.notes.warn_once(
+                    "cfg_unused", "No step had a second model call or an even batch, so cfg_size=2 gained nothing."
+                )
         finally:
             self._start(None)
 
@@ -53,23 +52,18 @@ class Guidance:
 
     def advance(self, call: Call, position: int | None) -> None:
         """Find the call's position in its step, unless a cache knows it. A wrong one costs only time."""
-        roles = registry.lookup(call.target).arguments
-        times = [value for name, value in call.arguments.items() if conventions.matches("time", name, roles)]
-        now = [torch.as_tensor(x) for _, x in trees.leaves(times) if isinstance(x, Tensor | int | float)]
-        if not now or not self.is_guided(call):  # timesteps can repeat
-            now += trees.tensors(batches.latents_of(call)).values()
-        if position is None:
-            same = len(now) == len(self._first) and all(map(_equal, now, self._first))
-            position = self.position + 1 if same else 0
-        if not position:
-            self._first, self.last_calls = now, self.position + 1
-        self.position = position
+        if position == 0:
+            self.tracker.next_step()
+        time = time_of(call, with_latents=not self.is_guided(call)) if position is None else None  # it can repeat
+        counted = self.tracker.follow(time, None)
+        self.position = position = counted if position is None else position
         self.branched = self.branched or position > 0 or len(batches.latents_of(call)) % 2 == 0
         if position == 1 and self.halves.waited:
             self.serial = True
             self.notes.warn_once(
+                "cfg_serial",
                 "The pipeline needs one guidance branch's output before it calls the next, so the halves of the ranks "
-                "cannot work at the same time. Pass cfg_size=1."
+                "cannot work at the same time. Pass cfg_size=1.",
             )
 
 
@@ -80,7 +74,3 @@ def _announces_guidance(pipe: Pipeline, arguments: trees.Arguments) -> bool:
         return negative and (arguments.get("true_cfg_scale", scale.default) or 0) > 1
     branches = getattr(getattr(pipe, "guider", None), "num_conditions", 1)
     return branches > 1 or bool(getattr(pipe, "do_classifier_free_guidance", False))
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return a is b or (a.shape == b.shape and a.device == b.device and torch.equal(a, b))

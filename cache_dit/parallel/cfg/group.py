@@ -7,14 +7,13 @@ that call with a `PendingOutput`, and so reaches the second call at once. Nothin
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from cache_dit import trees
-from cache_dit.parallel import fsdp as weights
 from cache_dit.parallel.cfg.pending import PendingOutput, PendingTensor
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.group import RankGroup
@@ -24,18 +23,23 @@ _AHEAD, _WAITED = 1, 2  # flags from the second half: it has computed the second
 _subgroups: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
 
 
-class Halves:
+class WeightSource(Protocol):
+    """What gathers sharded weights. While the halves are `apart`, each must also serve the other's gathers."""
+
+    apart: bool
+
+    def rejoin(self) -> None: ...
+
+
+class CFGGroup:
     """Consecutive ranks form a half, so on two nodes only the outputs cross between them."""
 
-    def __init__(self, group: RankGroup, ulysses_size: int, shard_weights: bool) -> None:
-        self.group, self.gatherer = group, weights.gatherer_of(group)
-        if shard_weights and self.gatherer.requests is None:
-            self.gatherer.requests = RankGroup(
-                _new_group(group, dist.get_process_group_ranks(group.process_group), "gloo")
-            )
+    def __init__(self, group: RankGroup, ulysses_size: int, gatherer: WeightSource) -> None:
+        self.group, self.gatherer = group, gatherer
         self.index = group.rank // (group.size // 2)
         if group.process_group not in _subgroups:
-            _subgroups[group.process_group] = _own_half(group, self.index)
+            halves = slice(group.size // 2), slice(group.size // 2, None)
+            _subgroups[group.process_group] = [group.subgroup(half) for half in halves][self.index]
         self.half = RankGroup(_subgroups[group.process_group], ulysses_size)
         self.waited = False  # whether the first call's output was needed before the second call
         self._pending: tuple[PendingOutput, object, torch.device] | None = None
@@ -46,12 +50,10 @@ class Halves:
     ) -> object:
         """Have half `owner` compute an output that is shaped like `template`, and give it to every rank.
 
-        With `defer`, a call for the second half is expected next.
+        Unless `is_ahead`, it follows `begin`. With `defer`, a call for the second half is expected next.
         """
         device = inputs[0].device
-        independent = not any(isinstance(x, PendingTensor) for x in inputs)
-        if not (self._ahead or (self._pending and owner and independent)):
-            self.begin(what, inputs)
+        if not self.is_ahead(owner, inputs):
             self.gatherer.apart = True
         if self.index and not owner and defer:
             pending = PendingOutput(template, device, lambda: self.finish(_WAITED))
@@ -61,16 +63,20 @@ class Halves:
         if owner == self.index and _shapes(output) != _shapes(template):
             raise ValueError(
                 f"the model's output changed from {_shapes(template)} to {_shapes(output)} for the same latents, so "
-                "its guidance branches cannot be shared out; pass cfg_size=1"
+                "its guidance branches cannot run in parallel; pass cfg_size=1"
             )
         self.finish(_AHEAD)
         self._meet(*((what, inputs) if owner else ("the first branch", [])))
         return self._transfer(owner, output, template, device)
 
-    def begin(self, what: str, inputs: list[Tensor]) -> None:
-        """Check that all ranks are about to make the same call."""
+    def is_ahead(self, owner: int, inputs: list[Tensor]) -> bool:
+        """Whether the second half makes this call while the first is still busy, so the ranks cannot meet first."""
+        return self._ahead or bool(self._pending and owner and not any(isinstance(x, PendingTensor) for x in inputs))
+
+    def begin(self, what: str, inputs: list[Tensor], objects: bool) -> bool:
+        """Check that all ranks are about to make the same call. Returns whether any `objects` to dividing it."""
         self.settle()
-        sync.assert_in_sync(self.group, what, inputs)
+        return bool(sync.assert_in_sync(self.group, what, inputs, flags=objects))
 
     def settle(self) -> None:
         """Receive any pending output, before a call that is not the second branch of a step."""
@@ -135,15 +141,3 @@ class Halves:
 
 def _shapes(output: object) -> list[tuple[torch.dtype, list[int]]]:
     return [(x.dtype, list(x.shape)) for x in trees.tensors(output).values()]
-
-
-def _own_half(group: RankGroup, index: int) -> ProcessGroup:
-    ranks, size = dist.get_process_group_ranks(group.process_group), group.size // 2
-    return [_new_group(group, half) for half in (ranks[:size], ranks[size:])][index]
-
-
-def _new_group(parent: RankGroup, ranks: list[int], backend: str | None = None) -> ProcessGroup:
-    """A process group with its parent's timeout, and by default its backend. Every rank of the parent calls it."""
-    timeout = parent.process_group._get_backend(parent.device).options._timeout
-    backend, is_replica = backend or dist.get_backend(parent.process_group), parent.size < dist.get_world_size()
-    return dist.new_group(ranks, timeout, backend, use_local_synchronization=is_replica)

@@ -1,7 +1,6 @@
 """Guidance (CFG) parallelism: decide for each model call whether the halves of the ranks share it, and how."""
 
 import enum
-import functools
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,21 +10,20 @@ import torch
 from torch import Tensor
 
 from cache_dit import hooks, ranks, trees
-from cache_dit.hooks import Call, HookOrder
+from cache_dit.hooks import Call, Handler, HookOrder
 from cache_dit.models import conventions, internals
 from cache_dit.parallel import inspection
 from cache_dit.parallel.cfg import batches
-from cache_dit.parallel.cfg.custom_code import PLAIN, CustomCode, name_of
-from cache_dit.parallel.cfg.generation import Guidance
+from cache_dit.parallel.cfg.generation import CFGState
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.config import ParallelismConfig
-from cache_dit.parallel.context.model import ParallelModel
-from cache_dit.parallel.context.user_hooks import UserHooks
+from cache_dit.parallel.structure import Structure
+from cache_dit.parallel.user_code import foreign_code
 
 _KEPT = 256  # kinds of call whose output shapes are remembered
 
 
-class Division(enum.Enum):
+class CallSplit(enum.Enum):
     WHOLE = "every rank takes part in the whole call"
     BATCH = "each half takes half of the batch"
     CALL = "one half takes the call"
@@ -38,19 +36,19 @@ class CachedBranch(Protocol):
     memory: dict[Any, Any]
 
 
-class GuidedModel:
+class CFGModel:
     """A model's handler. `whole` shards a call's tokens over all the ranks, and `half` over this rank's half."""
 
     def __init__(
-        self, config: ParallelismConfig, guidance: Guidance, whole: ParallelModel | None, half: ParallelModel | None
+        self, config: ParallelismConfig, guidance: CFGState, whole: Handler | None, half: Handler | None
     ) -> None:
         self.config, self.guidance, self.whole, self.half = config, guidance, whole, half
         self.halves, self.group = guidance.halves, guidance.halves.group
         self._templates: dict[object, object] = {}  # outputs on the meta device, by kind of call
         self._batch_templates: dict[object, object] = {}  # None where the halves of the batch depend on each other
-        self._divisions: weakref.WeakKeyDictionary[CachedBranch, Division] = weakref.WeakKeyDictionary()
-        self._reading: CustomCode | None = None
-        self._routed: Callable[[Call], object] | None = None
+        self._splits: weakref.WeakKeyDictionary[CachedBranch, CallSplit] = weakref.WeakKeyDictionary()
+        self._structure: Structure | None = None
+        self._routed: Handler | None = None
 
     def __call__(self, call: Call) -> object:
         with self.group.exclusive():
@@ -66,7 +64,7 @@ class GuidedModel:
         """
         guidance, halves = self.guidance, self.halves
 
-        def compute(on_ranks: Callable[[Call], object]) -> object:
+        def compute(on_ranks: Handler) -> object:
             if cached is None:
                 return on_ranks(call)
             self._routed = on_ranks  # for when the cache calls the model
@@ -80,34 +78,38 @@ class GuidedModel:
             inputs = list(trees.tensors(call.arguments).values())
             if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
                 raise ValueError("parallelism carries no gradients, but an input needs one; use torch.no_grad()")
-            if not self._code(call).structure.is_current():
-                self._reading = None
+            model = trees.unwrapped(call.target)
+            if self._structure is None or not self._structure.is_current():
+                self._structure = Structure(model, model.children())
+            structure = self._structure
             guidance.advance(call, branch.position if branch else None)
-            division = self._choose(call, branch is not None, separable)
-            what = f"{inspection.describe_call(trees.unwrapped(call.target), call.arguments)}, {division.value}"
-            what += self._code(call).structure.adapters()
+            split = self._choose(call, structure, branch is not None, separable)
+            what = f"{inspection.describe_call(model, call.arguments)}, {split.value}{structure.adapters()}"
             owner, kind = guidance.position % 2, _kind(call)
-            if division is Division.CALL and kind in self._templates:
-                self._note_division(branch, division)
-                on_half = functools.partial(self._on_half, check_state=True)
-                defer = guidance.last_calls > guidance.position + 1 or (guidance.in_pipeline and not guidance.position)
-                return halves.run_on(owner, lambda: compute(on_half), self._templates[kind], what, inputs, defer)
-            if division is Division.WHOLE and self.whole:
+            if split is CallSplit.WHOLE and self.whole:
                 halves.settle()
-            else:
-                halves.begin(what, inputs)
-            if division is Division.BATCH:
-                kind = kind, batches.guesses(call), *map(type, self._code(call).processors)
+            elif not (split is CallSplit.CALL and kind in self._templates and halves.is_ahead(owner, inputs)):
+                foreign = bool(structure.foreign or structure.hooked() or foreign_code(model))
+                if halves.begin(what, inputs, foreign) and split is not CallSplit.WHOLE:
+                    self._refuse("a hook, a processor or other code of your own must see them all")
+                    split = CallSplit.WHOLE
+            if split is CallSplit.CALL and kind in self._templates:
+                self._note_split(branch, split)
+                position, calls = guidance.position, guidance.tracker.calls_before
+                defer = calls > position + 1 or (guidance.in_pipeline and not position)
+                return halves.run_on(owner, lambda: compute(self._on_half), self._templates[kind], what, inputs, defer)
+            if split is CallSplit.BATCH:
+                kind = kind, batches.guesses(call), *map(type, structure.processors)
                 if kind not in self._batch_templates:
                     output = self._try_batch(_past_handlers(call) if cached else call, kind)
                     if not cached:
                         return output
                 if self._batch_templates[kind] is not None:
-                    self._note_division(branch, division)
+                    self._note_split(branch, split)
                     return compute(lambda call: self._on_batch(call, kind, cached is not None))
-                division = Division.WHOLE
-            self._note_division(branch, division)
-            if division is Division.WHOLE:
+                split = CallSplit.WHOLE
+            self._note_split(branch, split)
+            if split is CallSplit.WHOLE:
                 return compute(self.whole or self._on_half)
             output = compute(self._on_half)  # on both halves, to learn what such a call returns
             _remember(self._templates, kind, _template(output) if _is_plain(output) else None)
@@ -115,61 +117,45 @@ class GuidedModel:
                 branch.memory.clear()
             return output
 
-    def _choose(self, call: Call, cached: bool, separable: bool) -> Division:
-        """A cache that stores what happens inside the model needs the same division at every step."""
+    def _choose(self, call: Call, structure: Structure, cached: bool, separable: bool) -> CallSplit:
+        """A cache that stores what happens inside the model needs the same split at every step."""
         guidance, batch = self.guidance, len(batches.latents_of(call))
         guided = guidance.is_guided(call)
         split_batch = guided and batch % 2 == 0
-        if self.whole and guidance.in_pipeline and guidance.last_calls and not cached and not split_batch:
-            guided = guidance.last_calls > 1 and not guidance.serial
+        calls = guidance.tracker.calls_before
+        if self.whole and guidance.in_pipeline and calls and not cached and not split_batch:
+            guided = calls > 1 and not guidance.serial
         if not batch or not (guided or self.whole is None):
-            return Division.WHOLE
-        reason = self._obstacle(call)
+            return CallSplit.WHOLE
+        reason = _obstacle(call, structure)
         if not split_batch and not separable:
             reason = "the cache's settings tie one branch to the other"
         if not split_batch and self._templates.get(_kind(call), ()) is None:
             reason = "the model returns more than tensors"
         if reason:
             self._refuse(reason)
-        return Division.WHOLE if reason else Division.BATCH if split_batch else Division.CALL
-
-    def _obstacle(self, call: Call) -> str | None:
-        """Why the branches must stay together: one might affect the other. None if they need not."""
-        for name, value in call.arguments.items():
-            if not _is_plain(value) or (conventions.matches("state", name) and trees.tensors(value)):
-                return f"the model may keep state in its `{name}`"
-        code = self._code(call)
-        for hook in internals.stateful_hooks(call.target):
-            return f"diffusers' {hook.__name__} keeps state"
-        crossing = [each for each in code.processors if conventions.matches("cross_branch", type(each).__name__)]
-        for each in crossing + (code.custom(trees.unwrapped(call.target)) if self.whole else []):
-            return f"{name_of(each)} may look at both"
-        return None
+        return CallSplit.WHOLE if reason else CallSplit.BATCH if split_batch else CallSplit.CALL
 
     def _refuse(self, reason: str) -> None:
-        instead = "the tokens are shared out instead" if self.whole else "both halves of the ranks compute them all"
-        self.guidance.notes.warn_once(f"The guidance branches stay together, since {reason}; {instead}.")
+        instead = "both halves of the ranks compute them all"
+        instead += "" if self.guidance.automatic else ". Leave out cfg_size to shard the tokens instead"
+        instead = "the tokens are sharded instead" if self.whole else instead
+        self.guidance.notes.warn_once(
+            "cfg_together", f"The guidance branches stay together, since {reason}; {instead}."
+        )
 
-    def _note_division(self, branch: CachedBranch | None, division: Division) -> None:
+    def _note_split(self, branch: CachedBranch | None, split: CallSplit) -> None:
         if branch:
-            if self._divisions.get(branch, division) is not division:
+            if self._splits.get(branch, split) is not split:
                 branch.memory.clear()
-            self._divisions[branch] = division
+            self._splits[branch] = split
 
-    def _on_half(self, call: Call, check_state: bool = False) -> object:
-        """Make the call on this rank's half. Use `check_state` if the other half makes another call."""
-        model, code = trees.unwrapped(call.target), self._code(call)
-        found = UserHooks(code.structure)
-
-        def proceed(*args: object, **kwargs: object) -> object:
-            with code.checking_state(model, found):
-                return call.proceed(*args, **kwargs)
-
-        inner = Call(call.target, call.args, call.kwargs, proceed) if check_state else call
+    def _on_half(self, call: Call) -> object:
+        """Make the call on this rank's half."""
         if self.half:
-            return self.half(inner)
-        with torch.no_grad(), inspection.attention_backend(model, self.config.attention_backend):
-            return inner()
+            return self.half(call)
+        with torch.no_grad(), inspection.attention_backend(trees.unwrapped(call.target), self.config.attention_backend):
+            return call()
 
     def _on_batch(self, call: Call, kind: object, cached: bool) -> object:
         def proceed(*args: object, **kwargs: object) -> object:
@@ -178,21 +164,16 @@ class GuidedModel:
 
         part = batches.half_of(Call(call.target, call.args, call.kwargs, proceed), self.halves.index)
         with sync.between_collectives(self.group) if cached or self.config.shard_weights else nullcontext():
-            output = self._on_half(part, check_state=True)
-        if not sync.assert_in_sync(self.group, "its half of the batch", flags=self._code(call).edited):
-            return batches.joined(self.halves, output, self._batch_templates[kind])
-        self._batch_templates[kind] = None
-        if cached:  # the cache has recorded this call, so it cannot be made again
-            raise ValueError("a forward hook has begun to change values in half of the batch; call the pipeline again")
-        self._refuse("a forward hook changes values")
-        return (self.whole or self._on_half)(call)
+            output = self._on_half(part)
+        sync.assert_in_sync(self.group, "its half of the batch")
+        return batches.joined(self.halves, output, self._batch_templates[kind])
 
     def _try_batch(self, call: Call, kind: object) -> object:
         """Make the call whole and in halves, and note whether the results agree. Returns the whole call's output."""
         output = self._on_half(call)
         try:
-            half = self._on_half(batches.half_of(call, self.halves.index), check_state=True)
-            agrees = batches.agree(half, output, self.halves.index) and not self._code(call).edited
+            half = self._on_half(batches.half_of(call, self.halves.index))
+            agrees = batches.agree(half, output, self.halves.index, inspection.is_quantised(call.target))
         except (AssertionError, LookupError, RuntimeError, ValueError):  # the model cannot take half of this batch
             if self.halves.half.state.lost:
                 raise
@@ -200,13 +181,19 @@ class GuidedModel:
         failed = sync.assert_in_sync(self.group, "tried half of the batch", flags=not (agrees and _is_plain(output)))
         _remember(self._batch_templates, kind, None if failed else _template(output))
         if failed:
-            self._refuse("half of the batch gives another result by itself, or a forward hook changes values")
+            self._refuse("half of the batch gives another result by itself")
         return output
 
-    def _code(self, call: Call) -> CustomCode:
-        if self._reading is None:
-            self._reading = CustomCode(trees.unwrapped(call.target))
-        return self._reading
+
+def _obstacle(call: Call, structure: Structure) -> str | None:
+    """Why the branches must stay together: one might affect the other. None if they need not."""
+    for name, value in call.arguments.items():
+        if not _is_plain(value) or (conventions.matches("state", name) and trees.tensors(value)):
+            return f"the model may keep state in its `{name}`"
+    for hook in internals.stateful_hooks(call.target):
+        return f"diffusers' {hook.__name__} keeps state"
+    names = (type(processor).__name__ for processor in structure.processors)
+    return next((f"{name} looks at both" for name in names if conventions.matches("cross_branch", name)), None)
 
 
 def _past_handlers(call: Call) -> Call:
@@ -243,4 +230,4 @@ def _remember(table: dict[object, object], kind: object, template: object) -> No
 
 
 def _is_plain(tree: object) -> bool:
-    return all(isinstance(leaf, (Tensor, *PLAIN)) for _, leaf in trees.leaves(tree))
+    return all(isinstance(leaf, (Tensor, *batches.PLAIN)) for _, leaf in trees.leaves(tree))

@@ -1,23 +1,20 @@
 """A model's output that other ranks are still computing, so that this rank can go on to the next guidance branch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from cache_dit import trees
+from cache_dit.models import internals
+from cache_dit.parallel.comm.sharded_tensor import METADATA, RULES, Args, Function, Kwargs, function_name, is_in_place
 
-_METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "size", "dim", "numel", "__len__"}
-_METADATA |= {"is_floating_point", "is_complex", "element_size", "nbytes", "is_inference", "__hash__"}
-_METADATA |= {"new_empty", "new_zeros", "new_ones", "empty_like", "zeros_like", "ones_like"}
-# What pipelines and caches do with one branch's output before they call the next. None reads a value on the host.
-_DEFERRED = {"__getitem__", "chunk", "split", "unbind", "view", "reshape", "permute", "transpose", "flatten", "cat"}
-_DEFERRED |= {"squeeze", "unsqueeze", "stack", "contiguous", "clone", "detach", "float", "to", "neg", "mul", "div"}
+_Tree = TypeVar("_Tree")
 
 
 class PendingOutput:
-    """Stands in for an output shaped like `template`. When its values are needed, `wait` must `fill` it."""
+    """Takes the place of an output shaped like `template`. When its values are needed, `wait` must `fill` it."""
 
     def __init__(self, template: object, device: torch.device, wait: Callable[[], object]) -> None:
         self.wait = wait
@@ -32,7 +29,7 @@ class PendingOutput:
         return result
 
     def fill(self, output: object) -> None:
-        """Put in the real values. Every stand-in, and all that was derived from one, becomes a plain tensor."""
+        """Put in the real values. The output, and all that was derived from it, becomes a plain tensor."""
         self.release()
         _copy(self.output, output)
         for operation, result in self._operations:
@@ -43,7 +40,7 @@ class PendingOutput:
             vars(x).pop("pending", None)
             x.__class__ = Tensor
 
-    def _mark(self, tree: Any) -> Any:
+    def _mark(self, tree: _Tree) -> _Tree:
         for x in trees.tensors(tree).values():
             x.__class__, vars(x)["pending"] = PendingTensor, self
             self._tensors.append(x)
@@ -51,21 +48,26 @@ class PendingOutput:
 
 
 class PendingTensor(Tensor):
-    """Its memory is allocated but not yet written. Slices, casts and copies are deferred; any other use waits."""
+    """Its memory is allocated but not yet written.
+
+    What could run on a shard reads no value on the host, so on pending tensors alone it is deferred. Other uses wait.
+    """
 
     pending: PendingOutput
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
-        args, kwargs = trees.map_tensors(lambda _, x: x, (args, kwargs or {}))  # the caller may reuse its lists
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        tensors = trees.tensors((args, kwargs)).values()
+    def __torch_function__(cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        args, given = trees.map_tensors(lambda _, x: x, (args, kwargs or {}))  # the caller may reuse its lists
+        name, tensors = function_name(func), list(trees.tensors((args, given)).values())
         waiting = [x.pending for x in tensors if isinstance(x, PendingTensor)]
-        if name in _METADATA or (name in _DEFERRED and len(waiting) == len(tensors) and "out" not in kwargs):
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs) if name in _METADATA else waiting[0].defer(lambda: func(*args, **kwargs))
+        with internals.as_plain_tensors():
+            if name in METADATA or (name in RULES and name.endswith(("_like", "empty", "zeros", "ones"))):
+                return func(*args, **given)
+            alone = len(waiting) == len(tensors) and all(x.is_floating_point() for x in tensors)
+            if name in RULES and alone and not is_in_place(func, given) and "out" not in given:
+                return waiting[0].defer(lambda: func(*args, **given))
         waiting[0].wait()
-        return func(*args, **kwargs)
+        return func(*args, **given)
 
 
 @torch.inference_mode()  # which may write to tensors that were made in either mode

@@ -1,20 +1,22 @@
-"""A tensor that reports the full shape but stores one rank's tokens. The model's `forward` holds it between blocks.
+"""A tensor that has the full shape, but stores one rank's shard. Every operation on it gives one process's result.
 
-Operations known to be token-wise (ControlNet's additions, joining text to image, the output layers) run on
-the shard. Any other all-gathers the tensor first, which is slower but always right.
+One that has a rule in the table runs on the shard. Any other gathers the tensor first, which is slower but always
+right. So every rank must do the same with it.
 """
 
 import functools
-import itertools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from cache_dit import trees
+from cache_dit.models import internals
+from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
-from cache_dit.parallel.comm.shards import Shard, Split, count, resized
+from cache_dit.parallel.comm.shards import Bounds, Shard, Span, Split, count, resized
 
 # What torch passes to `__torch_function__`.
 Function = Callable[..., Any]
@@ -22,58 +24,102 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _Tree = TypeVar("_Tree")
 
-_METADATA = {"shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "size", "dim", "numel", "__len__"}
-_METADATA |= {"is_floating_point", "is_complex"}
-ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "pow", "neg", "clip", "clamp", "sqrt", "rsqrt", "silu", "tanh"}
-COPIES = {"to", "type_as", "float", "contiguous", "clone"}
-_ON_FEATURES = {"linear", "layer_norm", "rms_norm", "mean"}
+# The table of operations, by name, which `operations` fills. A rule takes the function and its arguments, and may
+# return NotImplemented to have them gathered.
+RULES: dict[str, Function] = {}
+METADATA = {"shape", "dtype", "device", "layout", "ndim", "size", "dim", "numel", "__len__", "element_size", "nbytes"}
+METADATA |= {"is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "get_device", "is_floating_point", "is_complex"}
+METADATA |= {"requires_grad", "grad_fn", "is_inference", "is_contiguous", "__hash__"}
+_MEMORY = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
+_IN_PLACE = re.compile(r".*[^_]_|__(set|setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift))__")
 
 
 class ShardedTensor(Tensor):
     local: Tensor
-    sharding: Split
+    sharding: Split | None  # None for a view that no rule could make, which is taken from its gathered base
     group: RankGroup
-    full_shape: tuple[int, ...]
-    _full: Tensor | None
-    _view_of: "tuple[ShardedTensor, Any] | None"
+    full_shape: torch.Size
+    _view_of: "tuple[ShardedTensor, Callable[[], Tensor]] | None" = None  # of such a view, and how to take it again
+    _full: tuple[int, Tensor] | None = None  # as last gathered, and the group's count of writes at that time
 
     @staticmethod
-    def __new__(cls: type, local: Tensor, sharding: Split, group: RankGroup) -> "ShardedTensor":
-        shape = resized(local, sharding.dim, sum(sharding.layout))
-        self: ShardedTensor = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
-        vars(self).update(local=local, sharding=sharding, group=group, full_shape=shape, _full=None, _view_of=None)
+    def __new__(cls: type, local: Tensor, sharding: Split | None, group: RankGroup) -> "ShardedTensor":
+        shape = torch.Size(resized(local, sharding.dim, sum(sharding.layout))) if sharding else local.shape
+        self: ShardedTensor = internals.tensor_without_storage(cls, shape, local)
+        vars(self).update(local=local, sharding=sharding, group=group, full_shape=shape)
         return self
 
     @classmethod
     def __torch_function__(cls, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
-        kwargs = kwargs or {}
-        name = function_name(func)
-        if name in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+        name, kwargs = function_name(func), kwargs or {}
+        if name in METADATA or (name in ("__eq__", "__ne__") and isinstance(args[1], str | None)):
+            with internals.as_plain_tensors():
                 return func(*args, **kwargs)
-        args, kwargs = trees.map_tensors(lambda _, x: x if split_of(x) else full_tensor(x), (args, kwargs))
-        rule = _RULES.get(name)
-        result = rule(func, args, kwargs) if rule and not trees.tensors(kwargs.get("out")) else NotImplemented
-        return cls.__torch_dispatch__(func, types, args, kwargs) if result is NotImplemented else result
+        rule = RULES.get(name) if args and kwargs.get("out") is None and "axis" not in kwargs else None
+        if rule is None or (result := rule(func, *args, **kwargs)) is NotImplemented:
+            return _on_full_tensors(func, args, kwargs)
+        if is_in_place(func, kwargs):
+            args[0].group.writes += 1
+        return result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Function, _: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        args, kwargs = gathered((args, kwargs or {}))
-        return func(*args, **kwargs)
+        return _on_full_tensors(func, args, kwargs or {})
+
+    @property
+    def split_dim(self) -> int:
+        """The sharded dimension, counted from the front."""
+        assert self.sharding
+        return len(self.full_shape) + self.sharding.dim
+
+    def like(self, local: _Tree, dim: int | None = None, bounds: Bounds = ()) -> _Tree:
+        """Each tensor in `local`, sharded as this one is, or along `dim` counted from the front, or at `bounds`."""
+
+        def sharded(_: trees.Path, x: Tensor) -> Tensor:
+            assert self.sharding
+            split = Split(self.sharding.dim, bounds[-1:], bounds) if bounds else self.sharding
+            return ShardedTensor(x, split if dim is None else split._replace(dim=dim - x.ndim), self.group)
+
+        return trees.map_tensors(sharded, local)
 
 
+@functools.lru_cache(1024)
 def function_name(func: Function) -> str:
-    """The name of a torch function, method or property."""
+    """The name of a torch function, method or property. An operator has none: a library may give it any meaning."""
+    if "_ops" in (getattr(func, "__module__", None) or "").split("."):
+        return ""
     return getattr(func, "__self__").__name__ if func.__name__ == "__get__" else func.__name__  # noqa: B009
 
 
+def is_in_place(func: Function, kwargs: Kwargs) -> bool:
+    """Whether the call writes into its first argument."""
+    return bool(_IN_PLACE.fullmatch(function_name(func)) or kwargs.get("inplace"))
+
+
 def split_of(x: object) -> Split | None:
-    """None for a plain tensor, and for one that was gathered: it may have been written to since."""
-    if not isinstance(x, ShardedTensor) or x._full is not None or (x._view_of and not split_of(x._view_of[0])):
-        return None
-    return x.sharding
+    return x.sharding if isinstance(x, ShardedTensor) else None
+
+
+def sharded(x: Tensor, split: Split, group: RankGroup) -> ShardedTensor:
+    """Any tensor, split in this way."""
+    if isinstance(x, ShardedTensor) and x.sharding == split:
+        return x
+    result = ShardedTensor(local_shard(x, split, group.shard), split, group)
+    result._full = None if isinstance(x, ShardedTensor) else (group.writes, x)
+    return result
+
+
+def local_shard(x: Tensor, split: Split, shard: Shard) -> Tensor:
+    """This rank's shard of any tensor."""
+    if isinstance(x, ShardedTensor) and x.sharding:
+        if x.sharding == split:
+            return x.local
+        if split.bounds and x.sharding.bounds and x.sharding.dim == split.dim:
+            wanted = [Shard(rank, shard.size).spans(split)[0] for rank in range(shard.size)]
+            return joined(fetch(x, wanted), split.dim)
+    return shard.take(full_tensor(x), split)
 
 
 def gathered(tree: _Tree) -> _Tree:
@@ -81,133 +127,92 @@ def gathered(tree: _Tree) -> _Tree:
 
 
 def full_tensor(x: Tensor) -> Tensor:
-    """All-gather `x`, once. A plain tensor is returned as it is."""
+    """All of `x`, as a plain tensor. It is gathered again only after a write, which may have gone through any view."""
     if not isinstance(x, ShardedTensor):
         return x
-    if x._view_of:
-        return full_tensor(x._view_of[0])[x._view_of[1]]
-    if x._full is None:
-        x.group.gathers += 1
-        x._full = all_gather_tokens(x.group, x.local, x.sharding)
-    return x._full
+    if x._full is None or x._full[0] != x.group.writes:
+        x._full = x.group.writes, x._view_of[1]() if x._view_of else _all_gather(x)
+    return x._full[1]
 
 
-def all_gather_tokens(group: RankGroup, local: Tensor, split: Split) -> Tensor:
-    """The full tensor, from each rank's shard. It is an all-to-all, because the shards may be uneven."""
-    owned = [Shard(rank, group.size).owned(split.layout) for rank in range(group.size)]
-    mine = group.shard.without_copies(local, split).movedim(split.dim, 0)
-    copies = torch.cat([mine] * group.size)
-    shards = group.all_to_all(copies, range(group.size), [len(mine)] * group.size, [*map(count, owned)])
-    del copies
-    pieces, segments = (
-        shards.movedim(0, split.dim).split([n for spans in owned for _, n in spans], split.dim),
-        len(owned[0]),
+def _all_gather(x: ShardedTensor) -> Tensor:
+    """Its dimensions keep their order in memory, which decides whether a later `reshape` copies."""
+    x.group.gathers += 1
+    local, pieces = x.local, fetch(x, [(0, x.full_shape[x.split_dim])] * x.group.size)
+    order = sorted(range(local.ndim), key=lambda dim: (-local.stride()[dim], local.shape[dim] == 1))
+    full = local.new_empty([x.full_shape[dim] for dim in order]).movedim(tuple(range(local.ndim)), order)
+    for part, piece in zip(full.split([y.shape[x.split_dim] for y in pieces], x.split_dim), pieces, strict=True):
+        part.copy_(piece)
+    return full
+
+
+def fetch(x: ShardedTensor, wanted: Sequence[Span]) -> list[Tensor]:
+    """Each rank gets its `wanted` span of `x`, in order, as a piece from each rank for each segment. Some are empty."""
+    assert x.sharding
+    split, group, dim = x.sharding, x.group, x.split_dim
+    me, everyone = group.rank, range(group.size)
+
+    def overlaps(holder: int, rank: int) -> list[Span]:
+        """For each segment, the part of the holder's shard that the rank wants."""
+        shard, found, offset = Shard(holder, group.size), [], 0
+        for (start, owned), (_, held) in zip(shard.spans(split, False), shard.spans(split), strict=True):
+            low, high = max(start, wanted[rank][0]), min(start + owned, sum(wanted[rank]))
+            found.append((offset + low - start, high - low) if low < high else (0, 0))
+            offset += held
+        return found
+
+    local = x.local.movedim(dim, 0)
+    sent, arriving = (
+        [overlaps(*pair) if pair != (me, me) else [(0, 0)] * len(split.layout) for pair in pairs]
+        for pairs in ([(me, rank) for rank in everyone], [(holder, me) for holder in everyone])
     )
-    return torch.cat(
-        [piece for segment in range(segments) for piece in pieces[segment::segments]], split.dim
-    ).contiguous()
+    message = torch.cat([local.narrow(0, *span) for spans in sent for span in spans])
+    if any(count(overlaps(holder, rank)) for holder in everyone for rank in everyone if holder != rank):
+        message = group.all_to_all(message, everyone, [*map(count, sent)], [*map(count, arriving)])
+    pieces, segments = list(message.split([n for spans in arriving for _, n in spans])), len(split.layout)
+    pieces[me * segments : (me + 1) * segments] = [local.narrow(0, *span) for span in overlaps(me, me)]
+    return [piece.movedim(0, dim) for segment in range(segments) for piece in pieces[segment::segments]]
 
 
-def local_shard(x: Tensor, split: Split, shard: Shard) -> Tensor:
-    """This rank's shard of any tensor."""
-    return x.local if isinstance(x, ShardedTensor) and split_of(x) == split else shard.take(full_tensor(x), split)
+def joined(pieces: Iterable[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, with no copy if only one piece is not empty."""
+    kept = [piece for piece in pieces if piece.shape[dim]]
+    return kept[0] if len(kept) == 1 else torch.cat(kept, dim)
 
 
-def _broadcast(x: Tensor, like: ShardedTensor) -> Tensor:
-    spans_tokens = x.ndim >= -like.sharding.dim and x.shape[like.sharding.dim] > 1
-    return local_shard(x, like.sharding, like.group.shard) if spans_tokens else full_tensor(x)
+def _on_full_tensors(func: Function, args: Args, kwargs: Kwargs) -> object:
+    """An operation that has no rule. What it writes goes back into the shards, and its views stay tied to them."""
+    name = function_name(func)
+    if name in _MEMORY:
+        raise Unshardable(f"hands a tensor's memory ({name}) to code outside torch; make that a torch custom operator")
+
+    def run() -> object:
+        return func(*gathered(args), **gathered(kwargs))
+
+    def tied(path: trees.Path, y: Tensor) -> Tensor:
+        base = next((x for x in given if full_tensor(x).untyped_storage() is y.untyped_storage()), None)
+        if base is None or y is full_tensor(base):
+            return y if base is None else base
+        view = ShardedTensor(y, None, base.group)
+        view._view_of, view._full = (base, lambda: trees.tensors(run())[path]), (base.group.writes, y)
+        return view
+
+    given = _sharded_in((args, kwargs))
+    result = trees.map_tensors(tied, run())
+    written = given if not name else _sharded_in((args[:1] if is_in_place(func, kwargs) else (), kwargs.get("out")))
+    for x, full in [(x, full_tensor(x)) for x in map(_stored, written)]:
+        if x.sharding is None or full.shape != x.full_shape:
+            raise Unshardable(f"changes a tensor's shape in place, with {name}")
+        x.local.copy_(x.group.shard.take(full, x.sharding))
+        x.group.writes += 1
+        x._full = x.group.writes, full
+    return result
 
 
-def _first(tree: object) -> ShardedTensor | None:
-    return next((x for x in trees.tensors(tree).values() if isinstance(x, ShardedTensor)), None)
+def _sharded_in(tree: object) -> list[ShardedTensor]:
+    return [x for x in trees.tensors(tree).values() if isinstance(x, ShardedTensor)]
 
 
-def _like(x: ShardedTensor, result: Tensor) -> ShardedTensor:
-    return x if result is x.local else ShardedTensor(result, x.sharding, x.group)
-
-
-def _arithmetic(func: Function, args: Args, kwargs: Kwargs, in_place: bool = False) -> Tensor:
-    x = _first(args[:1] if in_place or kwargs.get("inplace") else args)
-    operands = trees.tensors((args, kwargs)).values()
-    if x is None or any(
-        y.shape[x.sharding.dim] not in (1, sum(x.sharding.layout)) for y in operands if y.ndim >= -x.sharding.dim
-    ):
-        return NotImplemented
-    args, kwargs = trees.map_tensors(lambda _, y: y.local if y is x else _broadcast(y, x), (args, kwargs))
-    return _like(x, func(*args, **kwargs))
-
-
-def _unary(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    x = _first(args[:1])
-    return NotImplemented if x is None else _like(x, func(x.local, *gathered(args[1:]), **gathered(kwargs)))
-
-
-def _copy(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    """Any other tensor only lends its dtype and device."""
-    others = trees.map_tensors(lambda _, y: y.local if isinstance(y, ShardedTensor) else y, args[1:])
-    return _unary(func, (args[0], *others), kwargs) if split_of(args[0]) else func(args[0], *others, **kwargs)
-
-
-def _on_features(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    if func.__name__ == "mean" and (args[1:], kwargs) != ((-1,), {"keepdim": True}):
-        return NotImplemented
-    if func.__name__.endswith("norm") and (len(args) < 2 or len(args[1]) > 1):
-        return NotImplemented
-    if func.__name__ == "linear" and (len(args) < 2 or args[1].ndim != 2):
-        return NotImplemented
-    return _unary(func, args, kwargs)
-
-
-def _cat(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    x = _first(args[:1])
-    if x is None or any(y.ndim != x.ndim for y in args[0]):
-        return NotImplemented
-    dim: int = (args[1] if len(args) > 1 else kwargs.get("dim") or kwargs.get("axis") or 0) % x.ndim - x.ndim
-    splits = [x.sharding] * len(args[0])
-    if dim == x.sharding.dim:
-        splits = [y.sharding if split_of(y) and y.sharding.dim == dim else Split(dim, (y.shape[dim],)) for y in args[0]]
-    layout = sum((sharding.layout for sharding in splits), ()) if dim == x.sharding.dim else x.sharding.layout
-    joined = torch.cat(
-        [local_shard(y, sharding, x.group.shard) for y, sharding in zip(args[0], splits, strict=True)], dim
-    )
-    return ShardedTensor(joined, Split(x.sharding.dim, layout), x.group)
-
-
-def _slice(func: Function, args: Args, kwargs: Kwargs) -> Tensor:
-    """A view, where the slices take whole segments of the sequence."""
-    x, index = _first(args[:1]), list(args[1]) if isinstance(args[1], tuple) else [args[1]]
-    if x is None or not all(isinstance(part, slice) or part is ... for part in index):
-        return NotImplemented
-    gap = index.index(...) if ... in index else len(index)
-    index = [*index[:gap], *[slice(None)] * (x.ndim - len(index) + (... in index)), *index[gap + 1 :]]
-    dim, layout = x.sharding
-    edges = [0, *itertools.accumulate(layout)]
-    start, stop, step = index[dim].indices(edges[-1])
-    if step != 1 or start >= stop or start not in edges or stop not in edges:
-        return NotImplemented
-    first, last = edges.index(start), edges.index(stop)
-    held = x.group.shard.held(layout)
-    index[dim] = slice(count(held[:first]), count(held[:last]))
-    view = ShardedTensor(x.local[tuple(index)], Split(dim, layout[first:last]), x.group)
-    view._view_of = x, args[1]
-    return view
-
-
-def _assign(func: Function, args: Args, kwargs: Kwargs) -> object:
-    view = _slice(func, args, kwargs)
-    if view is NotImplemented or not isinstance(args[2], Tensor) or args[2].ndim > view.ndim:
-        return NotImplemented
-    return NotImplemented if _arithmetic(Tensor.copy_, (view, args[2]), {}, True) is NotImplemented else None
-
-
-_RULES: dict[str, Callable[..., Any]] = {
-    **{form.format(name): _arithmetic for name in ARITHMETIC for form in ("{}", "__{}__", "__r{}__")},
-    **{
-        form.format(name): functools.partial(_arithmetic, in_place=True)
-        for name in ARITHMETIC
-        for form in ("{}_", "__i{}__")
-    },
-    **dict.fromkeys(COPIES, _copy),
-    **dict.fromkeys(_ON_FEATURES, _on_features),
-    **{"cat": _cat, "concat": _cat, "__getitem__": _slice, "__setitem__": _assign},
-}
+def _stored(x: ShardedTensor) -> ShardedTensor:
+    """The tensor whose shard holds the values of `x`."""
+    return _stored(x._view_of[0]) if x._view_of else x

@@ -1,4 +1,4 @@
-"""Which tokens each rank holds. Shards follow from the sequence lengths alone, so no sizes are ever sent."""
+"""Which part of a tensor each rank holds. Shards follow from the shapes alone, so no sizes are ever sent."""
 
 import functools
 from collections.abc import Iterable
@@ -9,6 +9,7 @@ from torch import Tensor
 
 Layout = tuple[int, ...]  # the lengths of a sequence's segments, such as (text, image); each is sharded by itself
 Span = tuple[int, int]  # start, length
+Bounds = tuple[int, ...]  # rank r holds the part from bounds[r] up to bounds[r + 1], which is never empty
 
 
 class Split(NamedTuple):
@@ -16,6 +17,7 @@ class Split(NamedTuple):
 
     dim: int
     layout: Layout
+    bounds: Bounds = ()  # only for a feature map, whose shards padding and upsampling make uneven
 
 
 class Shard(NamedTuple):
@@ -42,8 +44,14 @@ class Shard(NamedTuple):
     def length(self, layout: Layout) -> int:
         return count(self.held(layout))
 
+    def spans(self, split: Split, with_copies: bool = True) -> list[Span]:
+        """`held` or `owned`, for any split."""
+        if split.bounds:
+            return [(split.bounds[self.rank], split.bounds[self.rank + 1] - split.bounds[self.rank])]
+        return self.held(split.layout) if with_copies else self.owned(split.layout)
+
     def take(self, whole: Tensor, split: Split) -> Tensor:
-        return select_spans(whole, split.dim, self.held(split.layout))
+        return select_spans(whole, split.dim, self.spans(split))
 
     def without_copies(self, local: Tensor, split: Split) -> Tensor:
         """Drop the tokens that this rank holds but does not own."""
@@ -52,6 +60,10 @@ class Shard(NamedTuple):
         segments = local.split([length for _, length in self.held(split.layout)], split.dim)
         kept = [x.narrow(split.dim, 0, n) for x, (_, n) in zip(segments, self.owned(split.layout), strict=True)]
         return torch.cat(kept, split.dim)
+
+
+def even_bounds(length: int, size: int) -> Bounds:
+    return tuple(rank * length // size for rank in range(size + 1))
 
 
 def count(spans: Iterable[Span]) -> int:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from enum import IntFlag
 from typing import Protocol
 
@@ -10,33 +10,31 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 
-from cache_dit import hooks, ranks, trees
-from cache_dit.hooks import Call, HookOrder
-from cache_dit.logger import Notes
+from cache_dit import ranks, trees
+from cache_dit.hooks import Call
 from cache_dit.models import blocks, internals
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
+from cache_dit.parallel.context.foreign import ForeignCode, around_hooks
 from cache_dit.parallel.context.native import NativeBackend
-from cache_dit.parallel.context.user_hooks import UserHooks
-from cache_dit.parallel.user_code import Structure
+from cache_dit.parallel.structure import Structure
 
 
 class Backend(Protocol):
     def reset(self) -> None:
         """Forget what has been verified."""
 
-    def __call__(self, call: Call, structure: Structure, hooked_outside: bool) -> tuple[object, Unshardable | None]: ...
+    def __call__(self, call: Call, structure: Structure, found: ForeignCode) -> object: ...
 
 
 class _AnyRank(IntFlag):
     """What all ranks act on if it is true of one."""
 
     CHANGED = 1  # its blocks are not as they were
-    USER_CODE = 2  # so a call ends with one more check
-    HOOKED_OUTSIDE = 4  # its blocks
+    FOREIGN = 2  # it has a hook or a block of the user's
 
 
 class ParallelModel:
@@ -45,7 +43,7 @@ class ParallelModel:
     def __init__(
         self, model: Module, config: ParallelismConfig, group: RankGroup, device_mesh: DeviceMesh | None
     ) -> None:
-        self.config, self.group, self.notes = config, group, Notes()
+        self.config, self.group = config, group
         self.structure: Structure | None = None
         self.changed = self.on_disk = False
         self.backend: Backend
@@ -66,16 +64,11 @@ class ParallelModel:
             _check_inputs(call)
             with torch.no_grad(), inspection.attention_backend(model, self.config.attention_backend):
                 structure = self._structure(model)
-                user_hooks = UserHooks(structure)
-                any_rank = self._synchronize(call, structure, user_hooks)
+                found = self._synchronize(call, structure)
                 self.changed = True  # a call that fails leaves nothing verified
                 with sync.between_collectives(group), ranks.sharded_over(group.process_group):  # noqa: SIM117
-                    with user_hooks.followed(), self._uncompiled(model, user_hooks.blocks):
-                        output, refusal = self.backend(call, structure, _AnyRank.HOOKED_OUTSIDE in any_rank)
-            if error := user_hooks.error or refusal:
-                raise error
-            if _AnyRank.USER_CODE in any_rank:
-                sync.assert_in_sync(group, f"hooks that change values by {user_hooks.edits}", user_hooks.constants)
+                    with around_hooks(group, model, found.hooked, not isinstance(self.backend, NativeBackend)):
+                        output = self.backend(call, structure, found)
             self.changed = False
             return output
 
@@ -89,32 +82,20 @@ class ParallelModel:
             self.on_disk = inspection.offloads_to_disk(model)
         return self.structure
 
-    def _synchronize(self, call: Call, structure: Structure, user_hooks: UserHooks) -> _AnyRank:
-        model = trees.unwrapped(call.target)
+    def _synchronize(self, call: Call, structure: Structure) -> ForeignCode:
+        """Check that all ranks make the same call of the same model, and tell each other of foreign code."""
+        model, hooked = trees.unwrapped(call.target), structure.hooked()
         what = f"{inspection.describe_call(model, call.arguments)}, {inspection.first_backend(model)} attention"
-        flags = (
-            _AnyRank.CHANGED * self.changed
-            | _AnyRank.USER_CODE * bool(structure.custom or user_hooks.found)
-            | _AnyRank.HOOKED_OUTSIDE * user_hooks.outside_blocks
-        )
+        flags = _AnyRank.CHANGED * self.changed | _AnyRank.FOREIGN * bool(hooked or structure.foreign)
         tensors = trees.tensors(call.arguments).values()
         lora = () if self.on_disk else inspection.readable_weights(structure.lora_samples)
         any_rank = _AnyRank(sync.assert_in_sync(self.group, what + structure.adapters(), tensors, lora, flags))
         if _AnyRank.CHANGED in any_rank:
             sync.assert_in_sync(self.group, inspection.outline([model]), weights=inspection.readable_weights([model]))
             self.backend.reset()
-        return any_rank
-
-    def _uncompiled(self, model: Module, hooked: set[Module]) -> AbstractContextManager[object]:
-        """A graph would hide what a hook does. A handler on a part of a block makes the block bypass its graph."""
-        stack = ExitStack()
-        if hooked:
-            if any(map(hooks.is_compiled, hooked)):
-                self.notes.warn_once("Blocks that have forward hooks run uncompiled, so that those can be checked.")
-            parts = {part for block in hooked for part in list(trees.unwrapped(block).children())[:1]}
-            stack.enter_context(hooks.bypass_graphs(model, parts))
-            stack.enter_context(hooks.scoped(HookOrder.PARALLEL, dict.fromkeys(parts, Call.__call__)))
-        return stack
+        if _AnyRank.FOREIGN in any_rank:
+            return ForeignCode.of_all_ranks(self.group, model, structure, hooked)
+        return ForeignCode()
 
 
 def _check_inputs(call: Call) -> None:

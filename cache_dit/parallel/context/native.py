@@ -4,10 +4,8 @@ diffusers cannot take them off again, and CPU offload drops them, so they are in
 """
 
 import functools
-import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import diffusers
@@ -21,9 +19,10 @@ from cache_dit.models import blocks, conventions, internals, registry
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
+from cache_dit.parallel.comm.tolerance import allclose
 from cache_dit.parallel.config import ParallelismConfig
-from cache_dit.parallel.context import user_hooks
-from cache_dit.parallel.user_code import Structure
+from cache_dit.parallel.context.foreign import ForeignCode
+from cache_dit.parallel.structure import Structure
 
 if TYPE_CHECKING:
     from diffusers import ParallelConfig
@@ -54,7 +53,7 @@ class NativeBackend:
     def reset(self) -> None:
         self.checked.clear()
 
-    def __call__(self, call: Call, structure: Structure, hooked_outside: bool) -> tuple[object, None]:
+    def __call__(self, call: Call, structure: Structure, found: ForeignCode) -> object:
         tensors = trees.tensors(call.arguments)
         masks = [x.flatten().tolist() for path, x in tensors.items() if conventions.matches("mask", path[0])]
         shapes = [(path, x.shape, x.dtype) for path, x in tensors.items()]
@@ -62,21 +61,17 @@ class NativeBackend:
         if key not in self.checked:
             self.check(call)
             self.checked.add(key)
-        return self.run(call), None
+        return self.run(call)
 
     def check(self, call: Call) -> None:
         """A wrong plan, or a mask that no longer lines up, gives a wrong picture and no error."""
-        with scoped(HookOrder.BLOCKS, {call.target: None}), user_hooks.skipped():
+        with scoped(HookOrder.BLOCKS, {call.target: None}):
             expected = trees.tensors(call())
             try:
                 got = trees.tensors(self.run(call))
             except (AssertionError, RuntimeError, ValueError) as error:  # mostly a size that does not divide
                 raise Unshardable(f"fails under diffusers' context parallelism ({error}); {_OURS}") from error
-        wrong = 0
-        for path, x in expected.items():
-            tolerance = 5e-2 if x.element_size() < 4 else 1e-4 if x.device.type == "cpu" else 5e-3
-            wrong += x.shape != got[path].shape or not (x - got[path]).float().norm() <= tolerance * x.float().norm()
-        if self.group.any(bool(wrong)):
+        if self.group.any(not all(allclose(got[path], x) for path, x in expected.items())):
             raise Unshardable(f"gives another result under diffusers' context parallelism, for these inputs; {_OURS}")
 
     def run(self, call: Call) -> object:
@@ -88,7 +83,7 @@ class NativeBackend:
         with (
             scoped(HookOrder.PARALLEL, handlers),
             inspection.set_on(owners, internals.PARALLEL_CONFIG, self.native),
-            _cpu_as_accelerator(),
+            internals.cpu_as_accelerator(),
         ):
             return root(call)
 
@@ -144,30 +139,6 @@ def _set_up(
         config.ring_size, config.ulysses_size, config.ring_convert_to_fp32, **options
     )
     owners = [model, *inspection.processors(model, internals.PARALLEL_CONFIG)]
-    with inspection.set_on(owners, internals.PARALLEL_CONFIG, None), _cpu_as_accelerator():
+    with inspection.set_on(owners, internals.PARALLEL_CONFIG, None), internals.cpu_as_accelerator():
         model.enable_parallelism(config=settings, cp_plan={})  # type: ignore[operator]
         return getattr(model, internals.PARALLEL_CONFIG)
-
-
-@contextmanager
-def _cpu_as_accelerator() -> Iterator[None]:
-    """Let diffusers run on a machine with no accelerator. On one that has an accelerator, nothing is changed.
-
-    diffusers divides by the number of accelerators, and sends sizes on the one that torch was built for, present or
-    not. Any other caller, in any thread, still gets torch's own answers.
-    """
-    if torch.accelerator.is_available():
-        yield
-        return
-
-    def for_diffusers(name: str, answer: object) -> AbstractContextManager[None]:
-        real = getattr(torch.accelerator, name)
-
-        def patched(*args: object, **kwargs: object) -> object:
-            asker = sys._getframe(1).f_globals["__name__"]
-            return answer if asker.startswith("diffusers.") else real(*args, **kwargs)
-
-        return inspection.set_on([torch.accelerator], name, patched)
-
-    with for_diffusers("device_count", 1), for_diffusers("current_accelerator", torch.device("cpu")):
-        yield

@@ -1,4 +1,4 @@
-"""Share out a VAE's `decode` and `encode`: each rank computes some rows of every feature map.
+"""Shard a VAE's `decode` and `encode`: each rank computes part of the height of every feature map.
 
 Only the `decoder` and `encoder` modules see shards, so tiling, slicing and chunking by frames work as usual.
 """
@@ -6,50 +6,52 @@ Only the `decoder` and `encoder` modules see shards, so tiling, slicing and chun
 import functools
 import time
 import weakref
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn import Module
 
 from cache_dit import hooks, trees
-from cache_dit.hooks import Call, HookOrder
+from cache_dit.hooks import Call, HookOrder, scope
 from cache_dit.logger import Notes
-from cache_dit.models import conventions
+from cache_dit.models import conventions, internals
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
+from cache_dit.parallel.comm.checksums import checksum
 from cache_dit.parallel.comm.group import RankGroup
-from cache_dit.parallel.vae import rows
+from cache_dit.parallel.comm.sharded_tensor import Args, Kwargs, gathered
+from cache_dit.parallel.comm.tolerance import allclose
+from cache_dit.parallel.vae import feature_maps
 
 _PARTS = {"decode": "decoder", "encode": "encoder"}  # each method, and the module that does its work
 _PATIENCE = 10.0, 0.5  # seconds to wait for the other ranks: as a rule, and after they have failed to come
 _alone: ContextVar[tuple[str, ...]] = ContextVar("cache_dit_vae_alone", default=())
+_one_request: ContextVar[bool] = ContextVar("cache_dit_vae_one_request", default=False)
 
 
 def check(vae: Module) -> None:
-    if not can_share(vae):
-        raise ValueError(f"{type(vae).__name__} cannot be shared out: it has no `decoder` with 2D or 3D convolutions")
+    if not can_shard(vae):
+        raise ValueError(f"{type(vae).__name__} cannot be sharded: it has no `decoder` with 2D or 3D convolutions")
 
 
-def can_share(vae: Module, method: str = "decode") -> bool:
+def can_shard(vae: Module, method: str = "decode") -> bool:
     part = getattr(vae, _PARTS[method], None)
     layers = part.modules() if isinstance(part, Module) and hasattr(vae, method) else ()
     return any(isinstance(layer, nn.Conv2d | nn.Conv3d) for layer in layers)
 
 
-def share(vae: Module, group: RankGroup) -> None:
-    unshare(vae)
+def shard(vae: Module, group: RankGroup) -> None:
+    unshard(vae)
     vae = trees.unwrapped(vae)
     for name in _PARTS:
-        if can_share(vae, name):
-            vars(vae)[name] = _SharedMethod(vae, name, group)
+        if can_shard(vae, name):
+            vars(vae)[name] = _ShardedMethod(vae, name, group)
 
 
-def unshare(vae: Module) -> None:
+def unshard(vae: Module) -> None:
     vae = trees.unwrapped(vae)
     for name in _PARTS:
         method = _methods.pop((id(vae), name), None)
@@ -60,17 +62,17 @@ def unshare(vae: Module) -> None:
                 vars(vae).update({name: shadowed} if shadowed else {})
 
 
-@contextmanager
-def alone(*methods: str) -> Iterator[None]:
+def alone(*methods: str) -> AbstractContextManager[None]:
     """Inside the `with` block this rank runs these methods by itself, since the others may not call them."""
-    token = _alone.set((*_alone.get(), *methods))
-    try:
-        yield
-    finally:
-        _alone.reset(token)
+    return scope.setting(_alone, (*_alone.get(), *methods))
 
 
-class _SharedMethod:
+def one_request() -> AbstractContextManager[None]:
+    """Inside the `with` block the ranks are known to serve one request, so their values differ by rounding only."""
+    return scope.setting(_one_request, True)
+
+
+class _ShardedMethod:
     """Shadows a method on one instance. A copy of the VAE gets the plain method."""
 
     def __init__(self, vae: Module, name: str, group: RankGroup) -> None:
@@ -95,55 +97,64 @@ class _SharedMethod:
         if vae is None or group is None or needs_gradients or self.name in _alone.get():
             return self.__wrapped__(*args, **kwargs)
         with group.exclusive():
-            if not self._all_agree(vae, group, {**dict(enumerate(args)), **kwargs}):
+            if not (agreed := self._agree(vae, group, args, kwargs)):
                 return self.__wrapped__(*args, **kwargs)
             part = trees.unwrapped(getattr(vae, _PARTS[self.name]))
             with (
                 torch.no_grad(),
                 torch.compiler.set_stance("force_eager"),  # a graph cannot hold shards
                 sync.between_collectives(group),
-                hooks.scoped(HookOrder.PARALLEL, {part: functools.partial(on_rows, group)}),
+                hooks.scoped(HookOrder.PARALLEL, {part: functools.partial(run_sharded, group)}),
                 alone(*_PARTS),
             ):
-                return rows.gathered(self.__wrapped__(*args, **kwargs))
+                return gathered(self.__wrapped__(*agreed[0], **agreed[1]))
 
-    def _all_agree(self, vae: Module, group: RankGroup, arguments: trees.Arguments) -> bool:
-        """Whether every rank is making this very call."""
+    def _agree(self, vae: Module, group: RankGroup, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+        """The first rank's arguments, if every rank is making this call of the same VAE, up to rounding."""
         what = f"vae.{self.name}"
         self.missed = not _all_arrive(group, _PATIENCE[self.missed])
         if self.missed:
-            self.notes.warn_once(f"Not every rank has called {what}, so each that has runs it by itself.")
-            return False
+            self.notes.warn_once("vae_alone", f"Not every rank has called {what}, so each that has runs it by itself.")
+            return None
         settings = sorted(item for item in vars(vae).items() if conventions.matches("vae_setting", item[0]))
-        digests = [*map(_digest, trees.tensors(arguments).values())]
-        what += f" of {inspection.describe_call(vae, arguments)} with {settings}, {digests}"
+        call = inspection.describe_call(vae, {**dict(enumerate(args)), **kwargs})
         try:
-            sync.assert_in_sync(group, what)
+            sync.assert_in_sync(group, f"{what} of {call} with {settings}", weights=inspection.readable_weights([vae]))
         except ValueError:
-            group.state.error_is_shared = False
-            self.notes.warn_once(f"The ranks call vae.{self.name} with different values, so each runs it by itself.")
-            return False
-        return True
+            group.state.error_is_shared, agreed = False, None
+        else:
+            agreed = _first_ranks(group, (args, kwargs))
+        if agreed is None:
+            self.notes.warn_once(
+                "vae_alone", f"The ranks call {what} with different values or weights, so each runs it by itself."
+            )
+        return agreed
 
 
-_methods: weakref.WeakValueDictionary[tuple[int, str], _SharedMethod] = weakref.WeakValueDictionary()
+_methods: weakref.WeakValueDictionary[tuple[int, str], _ShardedMethod] = weakref.WeakValueDictionary()
 
 
-def _digest(x: torch.Tensor) -> int:
-    """A hash of the sums of each row and each column. It tells apart pictures that differ in one small patch."""
-    x = torch.atleast_2d(x.detach())
-    return zlib.crc32(torch.cat([x.sum(axis, dtype=torch.float32).flatten() for axis in (-1, -2)]).cpu().numpy().data)
+def _first_ranks(group: RankGroup, given: tuple[Args, Kwargs]) -> tuple[Args, Kwargs] | None:
+    """None unless every rank's values are close to them, row by row: two requests may differ in one small patch."""
+    mine = trees.tensors(given).values()
+    if len(group.all_gather(torch.tensor([checksum(mine)])).unique()) == 1:
+        return given
+    first = trees.map_tensors(lambda _, x: group.broadcast(x), given)
+    rounded = [torch.bfloat16] * _one_request.get()  # the denoiser's dtype, at worst
+    pairs = zip(mine, trees.tensors(first).values(), strict=True)
+    return None if group.any(not all(allclose(x, y.float(), *rounded, dim=-1) for x, y in pairs)) else first
 
 
-def on_rows(group: RankGroup, call: Call) -> object:
+def run_sharded(group: RankGroup, call: Call) -> object:
     """The first input is split and the first output gathered. The rest, such as caches of frames, stay as they are."""
 
     def first(change: Callable[[torch.Tensor], torch.Tensor], tree: object) -> object:
         chosen = next(iter(trees.tensors(tree)), None)
         return trees.map_tensors(lambda path, x: change(x) if path == chosen else x, tree)
 
-    head = [rows.split_rows(x, group) if torch.is_tensor(x) else x for x in call.args[:1]]
-    return first(rows.gathered, call.proceed(*head, *call.args[1:], **call.kwargs))
+    head = [feature_maps.by_height(x, group) if torch.is_tensor(x) else x for x in call.args[:1]]
+    with feature_maps.Resharding(group):
+        return first(gathered, call.proceed(*head, *call.args[1:], **call.kwargs))
 
 
 def _all_arrive(group: RankGroup, patience: float) -> bool:
@@ -151,7 +162,7 @@ def _all_arrive(group: RankGroup, patience: float) -> bool:
 
     The first verdict written for a round holds for every rank in it.
     """
-    store = dist.distributed_c10d._get_process_group_store(group.process_group)
+    store = internals.group_store(group.process_group)
     number = store.compare_set("cache_dit/vae", "", "0").decode()
     arrived, verdict = (f"cache_dit/vae/{number}/{name}" for name in ("arrived", "verdict"))
     last, deadline = store.add(arrived, 1) == group.size, time.monotonic() + patience

@@ -12,7 +12,7 @@ from benchmarks.counters import counted
 from benchmarks.launch import error, on_ranks
 from cache_dit import DBCacheConfig, LayerCacheConfig, disable_parallelism, enable_parallelism, hooks
 from cache_dit.models import pipelines
-from cache_dit.parallel.cfg.generation import Guidance
+from cache_dit.parallel.cfg.generation import CFGState
 from cache_dit.parallel.cfg.pending import PendingOutput
 from tests.parallel import cases
 from tests.workflows.scenes import SCENES, untrained
@@ -119,8 +119,8 @@ def test_every_cache_in_either_order(name, size, monkeypatch):
     assert not any(close(picture, exact) for picture in expected)
 
     def work(rank):
-        serial, advance = [], Guidance.advance  # the halves must work at the same time
-        monkeypatch.setattr(Guidance, "advance", lambda self, *call: advance(self, *call) or serial.append(self.serial))
+        serial, advance = [], CFGState.advance  # the halves must work at the same time
+        monkeypatch.setattr(CFGState, "advance", lambda self, *call: advance(self, *call) or serial.append(self.serial))
         for index, (policy, picture) in enumerate(zip(policies, expected, strict=True), size // 4):
             sizes = {"cfg_size": 2, "ring_size": size // 2} if index % 2 == (name == "wan") else {}
             cache_dit.enable_cache(enable_parallelism(run.pipe, **sizes), **policy)
@@ -157,38 +157,58 @@ def test_a_bare_model_that_cannot_be_sharded_in_a_loop_of_ones_own():
 
 
 @pytest.mark.slow
-def test_branches_that_depend_on_each_other(caplog):
-    batched, two_calls = scene("dpm_solver", 2), scene("wan", 2)
-    block = batched.pipe.transformer.transformer_blocks[0]
-    block.register_forward_hook(lambda _, inputs, output: output + output.flip(0))
-    expected = batched()
+def test_hooks_and_processors_see_every_branch(caplog):
+    batched, late, two_calls, counting = (scene(name, 3) for name in ("dpm_solver", "dpm_solver", "wan", "wan"))
+    batched.pipe.transformer.transformer_blocks[0].register_forward_hook(lambda *call: call[2] + call[2].flip(0))
+    state = {"step": 0, "calls": 0}
+    late.pipe.transformer.proj_out.register_forward_hook(lambda *call: call[2].flip(0) if state["step"] else None)
+    late = late.given(callback=lambda step, *_: state.update(step=step % 2))
 
-    def doubling(calls):
-        return lambda _, inputs, output: calls.append(1) or output * (2 if len(calls) > 1 else 1)
-
-    late, start = scene("dpm_solver", 3), {"step": 0}
-    late.pipe.transformer.proj_out.register_forward_hook(lambda *call: call[2].flip(0) if start["step"] else None)
-    late = late.given(callback=lambda step, *_: start.update(step=step % 2))
-    late_expected = late()
+    def by_count(x):
+        state["calls"] += 1
+        return x * (1 + state["calls"] % 3)
 
     class Counting(diffusers.models.transformers.transformer_wan.WanAttnProcessor):
-        calls = 0
-
         def __call__(self, *args, **kwargs):
-            self.calls += 1
-            return super().__call__(*args, **kwargs)
+            return by_count(super().__call__(*args, **kwargs))
+
+    two_calls.pipe.transformer.proj_out.register_forward_hook(lambda *call: by_count(call[2]))
+    counting.pipe.transformer.blocks[0].attn1.set_processor(Counting())
+    expected = {index: run() for index, run in enumerate((batched, late, two_calls, counting))}
 
     def work(rank):
-        assert close(enable_parallelism(batched.pipe, cfg_size=2) and batched(), expected)
+        for index, run in enumerate((batched, late, two_calls, counting)):
+            for sizes in ({"cfg_size": 2}, {}):
+                assert close(enable_parallelism(run.pipe, **sizes) and run(), expected[index]), (index, sizes)
+        assert rank or "code of your own must see them all" in caplog.text
+
+    on_ranks(2, work)
+
+
+@pytest.mark.slow
+def test_a_hook_on_one_rank_sees_every_branch():
+    run, seen = scene("wan", 3), []
+    expected = run()
+
+    def work(rank):
+        assert rank or run.pipe.transformer.blocks[0].register_forward_hook(lambda *call: seen.append(call[2].shape))
+        for sizes in ({"cfg_size": 2}, {}):
+            assert close(enable_parallelism(run.pipe, **sizes) and run(), expected)
+        return len(seen), len(set(seen))
+
+    assert on_ranks(2, work, timeout=30) == [(12, 1), (0, 0)]
+
+
+@pytest.mark.slow
+def test_halves_of_a_batch_that_depend_on_each_other_stay_together(caplog):
+    run = scene("dpm_solver", 2)
+    mixing = torch.nn.BatchNorm1d(run.pipe.transformer.config.sample_size**2 // 4, track_running_stats=False)
+    run.pipe.transformer.norm_out = mixing
+    expected = run()
+
+    def work(rank):
+        assert close(enable_parallelism(run.pipe, cfg_size=2) and run(), expected)
         assert rank or "half of the batch gives another result" in caplog.text
-        assert close(enable_parallelism(late.pipe, cfg_size=2) and late(), late_expected)
-        handle = two_calls.pipe.transformer.proj_out.register_forward_hook(doubling([]))
-        with pytest.raises(ValueError, match="counts or remembers its calls"):
-            enable_parallelism(two_calls.pipe) and two_calls()
-        handle.remove()
-        two_calls.pipe.transformer.blocks[0].attn1.set_processor(Counting())
-        with pytest.raises(ValueError, match="Counting counts or remembers its calls"):
-            enable_parallelism(two_calls.pipe, cfg_size=2) and two_calls()
 
     on_ranks(2, work)
 
@@ -209,8 +229,7 @@ def test_a_replaced_forward_that_counts_its_calls_sees_them_all(caplog):
     def work(rank):
         assert close(enable_parallelism(run.pipe) and run(), expected)
         assert rank or "The guidance branches stay together" in caplog.text
-        with pytest.raises(ValueError, match="reusing counts or remembers its calls"):
-            enable_parallelism(run.pipe, cfg_size=2) and run()
+        assert close(enable_parallelism(run.pipe, cfg_size=2) and run(), expected)
 
     on_ranks(2, work)
 
@@ -260,10 +279,10 @@ def test_an_error_in_one_half_fails_the_call_on_both_and_the_next_is_served(name
     def work(rank):
         enable_parallelism(run.pipe, cfg_size=2) and run()
         for failing in range(2):
-            handle = run.pipe.transformer.proj_out.register_forward_hook(fail if rank == failing else lambda *_: None)
-            with pytest.raises((OSError, RuntimeError), match="disk full"):
-                run()
-            handle.remove()
+            handlers = {run.pipe.transformer.proj_out: fail if rank == failing else None}  # not a hook: the halves part
+            with pytest.raises((OSError, RuntimeError), match="disk full"):  # noqa: SIM117
+                with hooks.scoped(hooks.HookOrder.BLOCKS, handlers):
+                    run()
             assert close(run(), expected)
         with pytest.raises(ValueError, match="different values"):
             run(seed=rank)

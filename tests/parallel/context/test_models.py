@@ -35,12 +35,9 @@ def rows_through_linears(model, inputs):
         for name, layer in block.named_modules()
         if name.endswith(("to_q", "to_qkv_mlp_proj"))
     ]
-    hooks = [layer.register_forward_hook(lambda _, args, out: rows.append(out.shape[:-1].numel())) for layer in layers]
-    model(**inputs)  # a hook that reads a length is also tried at the full one
-    rows.clear()
-    model(**inputs)
-    for hook in hooks:
-        hook.remove()
+    handlers = dict.fromkeys(layers, lambda call: rows.append(call.args[0].shape[:-1].numel()) or call())
+    with hooks.scoped(hooks.HookOrder.BLOCKS, handlers):  # a forward hook would be shown all the tokens
+        model(**inputs)
     return sum(rows)
 
 
@@ -63,7 +60,7 @@ def test_every_layout_matches_one_process(name):  # diffusers 12443
         for group, layout in runs + [(None, layout) for layout in LAYOUTS[4][:2][chosen]]:
             parallel.enable_parallelism(model, *layout, group=group)
             assert error(model(**inputs), expected) < 1e-5, layout
-        assert hooks.attached(model, hooks.HookOrder.PARALLEL).group.gathers == 1  # only after the last block
+        assert cases.gathers(model) == 1  # only after the last block
         return rows_through_linears(model, inputs)
 
     rows = on_ranks(4, work)
@@ -177,25 +174,6 @@ def test_any_work_between_blocks_is_right():
             assert error(model(x, work), expected[index]) < 1e-5, index
 
     on_ranks(3, work)
-
-
-@torch.no_grad()
-def test_a_processor_that_counts_its_calls_is_refused():
-    class Counting(processors.AttnProcessor2_0):
-        calls = 0
-
-        def __call__(self, attn, hidden_states, encoder_hidden_states=None, attention_mask=None):
-            self.calls += 1
-            return super().__call__(attn, hidden_states) * (self.calls < 3)
-
-    model = Between().eval()
-    model.blocks[1].attn1.set_processor(Counting())
-
-    def work(rank):
-        with pytest.raises(ValueError, match="counts or remembers its calls"):
-            parallel.enable_parallelism(model)(torch.randn(1, 7, 8), lambda x: x)
-
-    on_ranks(2, work)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cache_dit.parallel.comm.group import RankGroup
-from cache_dit.parallel.comm.shards import Layout, Shard, Span, Split, count, resized, select_spans
+from cache_dit.parallel.comm.shards import Layout, Shard, Span, Split, count, resized, select_spans, unexpanded
 from cache_dit.parallel.context.attention.kernels import TORCH_BACKENDS, Kernel
 
 
@@ -46,9 +46,18 @@ def _sorting(arrival: tuple[Span, ...], device: torch.device) -> tuple[Tensor, T
 
 
 def attend(
-    group: RankGroup, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rows: Layout, keys: Layout, kernel: Kernel
-) -> Tensor:
-    """This rank's rows of the full attention, from its shards of q, k and v and the full mask."""
+    group: RankGroup, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rows: Layout | None, keys: Layout | None,
+    kernel: Kernel,
+) -> Tensor:  # fmt: skip
+    """This rank's rows of the full attention, from its shards of q, k and v and the full mask.
+
+    `rows` and `keys` say how the queries and the keys are sharded. None means that every rank has them all.
+    """
+    if mask is not None:
+        mask = unexpanded(mask, (2,))
+        mask = mask.to(q.dtype) if mask.is_floating_point() else mask
+    if not rows or not keys:  # as in cross-attention
+        return kernel(q, k, v, _narrowed(mask, 2, group.shard.held(rows)) if rows else mask)
     row, heads = group.rows[group.row], q.shape[2]
     queries, own_keys = _row_tokens(rows, row, group.size, True), _row_tokens(keys, row, group.size, False)
     if min(keys) < group.size:
@@ -64,7 +73,7 @@ def attend(
             k, v = _tokens_to_heads(group, (k, v), own_keys, in_order)
     if mask is not None:
         first = min(heads, group.column * -(-heads // len(row)))
-        mask = narrowed(narrowed(mask, 1, [(first, q.shape[2])]), 2, queries.spans)
+        mask = _narrowed(_narrowed(mask, 1, [(first, q.shape[2])]), 2, queries.spans)
 
     if not q.shape[2]:  # more ranks than heads; the rest of this column has none either
         out = q
@@ -76,7 +85,7 @@ def attend(
     return _heads_to_tokens(group, out, queries, in_order, heads) if len(row) > 1 else out
 
 
-def narrowed(mask: Tensor | None, dim: int, spans: Sequence[Span]) -> Tensor | None:
+def _narrowed(mask: Tensor | None, dim: int, spans: Sequence[Span]) -> Tensor | None:
     """Those spans of a mask, unless it broadcasts along `dim`."""
     return mask if mask is None or mask.shape[dim] == 1 else select_spans(mask, dim, spans)
 
@@ -131,7 +140,7 @@ def _ring(
         try:
             if count(chunk):
                 part, part_lse = kernel.with_lse(
-                    q, _ungrouped(kv[0], heads), _ungrouped(kv[1], heads), narrowed(mask, 3, chunk)
+                    q, _ungrouped(kv[0], heads), _ungrouped(kv[1], heads), _narrowed(mask, 3, chunk)
                 )
                 lse = torch.logaddexp(lse, part_lse.to(lse.dtype))
                 weight = (part_lse - lse).exp().masked_fill_(part_lse.isneginf(), 0)

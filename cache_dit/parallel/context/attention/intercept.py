@@ -15,8 +15,6 @@ from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.sharded_tensor import Args, Function, Kwargs
 from cache_dit.parallel.context.attention.kernels import SDPA, Kernel
 
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # what a mode is shown, even if `F`'s has been wrapped
-
 
 class AttentionCall(NamedTuple):
     """Queries, keys and values are [batch, tokens, heads, dim], and a mask has four axes."""
@@ -34,10 +32,6 @@ class Interceptor(TorchFunctionMode):
     def attend(self, call: AttentionCall) -> Tensor:
         raise NotImplementedError
 
-    def full_lengths(self) -> dict[int, int]:
-        """The length of each of the running block's sequences, by that of this rank's shard of it."""
-        return {}
-
     def run(self, func: Function, args: Args, kwargs: Kwargs) -> object:
         """Any other torch function."""
         return func(*args, **kwargs)
@@ -49,7 +43,7 @@ class Interceptor(TorchFunctionMode):
             func = torch.unflatten
         if current.interceptor is None:
             return func(*args, **(kwargs or {}))
-        if func is TORCH_SDPA:
+        if func is internals.TORCH_SDPA:
             out = self.attend(_attention_call(SDPA, {}, *args, **(kwargs or {})))
             return self.run(torch.transpose, (out, 1, 2), {})
         return self.run(func, args, kwargs or {})

@@ -10,17 +10,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from cache_dit import trees
 from cache_dit.models import conventions
 from cache_dit.parallel.comm.errors import Unshardable
-from cache_dit.parallel.comm.shards import Layout, Shard, Split, count
+from cache_dit.parallel.comm.shards import Layout, Shard, Split
+from cache_dit.parallel.comm.tolerance import allclose
 from cache_dit.parallel.context.attention.intercept import AttentionCall
 from cache_dit.parallel.context.attention.kernels import SDPA
-from cache_dit.parallel.context.planner.masks import MaskGraph, MaskTracer
 from cache_dit.parallel.context.planner.plan import AttentionPlan, BlockPlan, MaskForm, Splits, shard_arguments
-from cache_dit.parallel.context.planner.probe import AttentionProbe, sketch
+from cache_dit.parallel.context.planner.probe import AttentionProbe, SourceProbe, sketch
 
 Runner = Callable[[trees.Arguments, AttentionProbe], object]  # runs the block on these arguments, under this probe
 
@@ -35,26 +34,18 @@ class Attempt(NamedTuple):
 class FullRun:
     """A block's run on the full sequence. Of `arguments` only the shapes count; only sketches of results are kept."""
 
-    def __init__(self, run: Runner, arguments: trees.Arguments, size: int, custom: bool) -> None:
-        self.run, self.arguments, self.size, self.custom = run, arguments, size, custom
-        self.given, calls, outside, pinned = trees.tensors(arguments), [], _sdpa_kernels(), []
-
-        def record(_: int, call: AttentionCall) -> None:
-            calls.append(_sketched(call))
-            pinned.append(None if _sdpa_kernels() == outside else _sdpa_kernels())
-
+    def __init__(self, run: Runner, arguments: trees.Arguments, size: int) -> None:
+        self.run, self.arguments, self.size, self.given = run, arguments, size, trees.tensors(arguments)
+        calls: list[AttentionCall] = []
         inputs = self.random_inputs()
-        tracer = MaskTracer(record, inputs)
-        outputs = trees.tensors(run(inputs, tracer))
-        self.calls, self.pinned, self.shapes = calls, pinned, {path: x.shape for path, x in outputs.items()}
+        probe = SourceProbe(lambda _, call: calls.append(_sketched(call)), inputs)
+        outputs = trees.tensors(run(inputs, probe))
+        self.calls, self.mask_sources = calls, probe.mask_sources
+        self.shapes = {path: x.shape for path, x in outputs.items()}
         self.outputs = {path: sketch(outputs.pop(path)) for path in self.shapes}
         before, after = dict(trees.leaves(self.random_inputs())), dict(trees.leaves(inputs))
         if before.keys() != after.keys() or not all(_same(before[path], after[path]) for path in before):
             raise Unshardable("writes into its arguments")
-        self.graphs = [
-            graph if graph and _same(graph(before.__getitem__), call.mask) else None
-            for graph, call in zip(tracer.graphs, calls, strict=True)
-        ]
         del inputs, before, after  # the runs below make their own
         self.streams: list[trees.Path] = []  # the arguments that come out again in the same shape
         for shape in self.shapes.values():
@@ -62,9 +53,7 @@ class FullRun:
             self.streams += itertools.islice((p for p in alike if p not in self.streams and len(shape) > 1), 1)
         if not self.streams:
             raise Unshardable("does not return a sequence of tokens in the shape that it took")
-        dtypes = [x.dtype for x in (*self.outputs.values(), *(call.query for call in calls)) if x.is_floating_point()]
-        floor = 1e-4 if self.given[self.streams[0]].device.type == "cpu" else 2e-3  # a GPU's float32 may be TF32
-        self.tolerance = max([floor, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+        self.dtypes = {x.dtype for x in (*self.outputs.values(), *(c.query for c in calls)) if x.is_floating_point()}
         self._check_tokens_stay_apart()
         self._check_tokens_do_not_compete()
 
@@ -110,12 +99,12 @@ class FullRun:
         for path, x in trees.tensors(self.run(inputs, AttentionProbe(lambda *_: None))).items():
             if any(x.shape == stream.shape for stream in streams):
                 kept = ~_every_other(x)
-                if not _close(sketch(x)[kept], self.outputs[path][kept], self.tolerance / 8):
+                if not allclose(sketch(x)[kept], self.outputs[path][kept], *self.dtypes, dim=-1, margin=1 / 8):
                     raise Unshardable("lets its tokens compete outside attention, as in expert-choice routing")
 
-    def attempt(self, streams: Splits, splits: Splits, rebuild_masks: bool) -> Attempt:
+    def attempt(self, streams: Splits, splits: Splits) -> Attempt:
         """Run every rank's shard, with the arguments split in this way."""
-        fits = _Fits(self, streams, rebuild_masks)
+        fits = _Fits(self, streams)
         for rank in range(self.size):
             fits.shard, probe = Shard(rank, self.size), AttentionProbe(fits.match_attention)
             try:
@@ -137,11 +126,11 @@ class FullRun:
 class _Fits:
     """For each tensor that is compared, the splits that have matched on every shard so far."""
 
-    def __init__(self, full: FullRun, streams: Splits, rebuild_masks: bool) -> None:
-        self.full, self.streams, self.rebuild_masks = full, streams, rebuild_masks
+    def __init__(self, full: FullRun, streams: Splits) -> None:
+        self.full, self.streams = full, streams
         self.shard, self.matches = Shard(0, full.size), 0
         self.splits: dict[object, list[Split | None]] = {}
-        self.masks: dict[int, list[MaskForm | MaskGraph]] = {}
+        self.masks: dict[int, list[MaskForm]] = {}
 
     def match(self, key: object, what: str, part: Tensor, full: Tensor, options: list[Split | None]) -> None:
         self.splits[key] = [split for split in self.splits.get(key, options) if self._is_shard(part, full, split)]
@@ -163,17 +152,15 @@ class _Fits:
         if call.kernel != full.kernel or (call.mask is None) != (full.mask is None):
             raise Unshardable("its attention depends on the number of tokens")
         if call.mask is not None and full.mask is not None:
-            graph = self.full.graphs[index]
-            forms = self.masks.get(index, [*MaskForm, *([graph] if graph and self.rebuild_masks else [])])
+            forms = self.masks.get(index, [*MaskForm])
             self.masks[index] = [form for form in forms if self._has_form(form, index, call.mask, full.mask)]
             if not self.masks[index]:
                 raise Unshardable("its attention masks differ")
 
-    def _has_form(self, form: MaskForm | MaskGraph, index: int, part: Tensor, full: Tensor) -> bool:
-        if form is MaskForm.FULL or isinstance(form, MaskGraph):
-            return isinstance(form, MaskGraph) or _same(part, full)
-        keys, graph = self._layout("keys", index), self.full.graphs[index]
-        row = full[:, :, :1]
+    def _has_form(self, form: MaskForm, index: int, part: Tensor, full: Tensor) -> bool:
+        if form is MaskForm.FULL:
+            return _same(part, full)
+        keys, row = self._layout("keys", index), full[:, :, :1]
         if (full == full[..., :1]).all():  # one value would fit any form
             return False
         if form is MaskForm.ROW:
@@ -182,11 +169,7 @@ class _Fits:
             return False
         if form is MaskForm.KEYS:
             return bool((full == row).all()) and _same(part[:, :, :1], self.shard.take(row, Split(-1, keys)))
-        # Random labels are 0 or 1, so "same label, and not 0" would pass for an outer product too.
-        labelled = self.full.custom and not (
-            graph and all(self.full.given[p].dtype == torch.bool for p in graph.sources)
-        )
-        if labelled or self._layout("rows", index) != keys or full.shape[2] != full.shape[3]:
+        if self._layout("rows", index) != keys or full.shape[2] != full.shape[3]:
             return False
         diagonal = full.diagonal(0, 2, 3)
         return _same(part.diagonal(0, 2, 3), self.shard.take(diagonal, Split(-1, keys))) and _same(
@@ -196,10 +179,7 @@ class _Fits:
     def _is_shard(self, part: Tensor, full: Tensor, split: Split | None) -> bool:
         if split and (full.ndim < -split.dim or full.shape[split.dim] != sum(split.layout)):
             return False
-        if split and part.ndim == full.ndim and part.shape[split.dim] != count(self.shard.held(split.layout)):
-            return False
-        expected = self.shard.take(full, split) if split else full
-        return part.shape == expected.shape and _close(part, expected, self.full.tolerance)
+        return allclose(part, self.shard.take(full, split) if split else full, *self.full.dtypes, dim=-1)
 
     def _layout(self, part: str, index: int) -> Layout | None:
         split = next(iter(self.splits[part, index]), None)
@@ -207,14 +187,8 @@ class _Fits:
 
     def plan(self, inputs: Splits) -> BlockPlan:
         attentions = [
-            AttentionPlan(
-                self._layout("rows", index),
-                self._layout("keys", index),
-                self.masks[index][0] if index in self.masks else None,
-                tuple(graph.sources) if graph else None,
-                self.full.pinned[index],
-            )
-            for index, graph in enumerate(self.full.graphs)
+            AttentionPlan(self._layout("rows", i), self._layout("keys", i), self.masks.get(i, [None])[0], sources)
+            for i, sources in enumerate(self.full.mask_sources)
         ]
         outputs = {path: split for path in self.full.outputs if (split := self.splits[path][0])}
         calls_sdpa = any(call.kernel.backend == SDPA for call in self.full.calls)
@@ -248,22 +222,6 @@ def _random_like(x: Tensor, path: trees.Path, seed: int) -> Tensor:
     flat = values.random_(2, generator=generator).view(-1)
     flat[-1:], flat[:1] = 0, 1
     return values
-
-
-def _sdpa_kernels() -> list[SDPBackend]:
-    enabled = {
-        SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled(),
-        SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled(),
-        SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled(),
-        SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled(),
-    }
-    return [kernel for kernel, on in enabled.items() if on]
-
-
-def _close(x: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Token by token, so that one wrong token among thousands counts."""
-    size = expected.float().norm(dim=-1)
-    return bool(((x.float() - expected).norm(dim=-1) <= tolerance * (size + size.mean())).all())
 
 
 def _every_other(x: Tensor) -> Tensor:

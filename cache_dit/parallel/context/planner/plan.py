@@ -5,12 +5,11 @@ from enum import Enum
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from cache_dit import trees
+from cache_dit.models import internals
 from cache_dit.parallel.comm.sharded_tensor import ShardedTensor, full_tensor, local_shard
 from cache_dit.parallel.comm.shards import Layout, Shard, Split
-from cache_dit.parallel.context.planner.masks import MaskGraph
 
 Splits = dict[trees.Path, Split]
 # Shards that took a copy to make, such as of a rotary table that every block gets. Each keeps its source alive.
@@ -31,9 +30,8 @@ class AttentionPlan(NamedTuple):
 
     rows: Layout | None
     keys: Layout | None
-    mask: MaskForm | MaskGraph | None  # a graph rebuilds a mask of any other form; None if there was no mask
+    mask: MaskForm | None
     mask_sources: tuple[trees.Path, ...] | None = None  # the arguments that it is computed from, if nothing else is
-    sdpa_kernels: list[SDPBackend] | None = None  # if the processor narrows torch's choice
 
 
 @dataclass
@@ -44,20 +42,11 @@ class BlockPlan:
     streams: Splits  # the inputs that hold hidden states
     calls_sdpa: bool  # directly, rather than through one of diffusers' backends
     submodules: dict[str, tuple[int, int]] = field(default_factory=dict)  # name -> the range of attentions in it
-    traces: set[int] = field(default_factory=set)  # of the runs of custom code that a trial has vouched for
 
     def summary(self) -> str:
         """What the ranks must agree on, because it decides their collectives."""
         masks = [each.mask if each.mask in (MaskForm.KEYS, MaskForm.OUTER) else None for each in self.attentions]
         return str((sorted(map(str, self.inputs.items())), self.outputs, [each[:2] for each in self.attentions], masks))
-
-    def serves_for(self, other: "BlockPlan") -> bool:
-        """Whether a block that ran under this plan gave the right result, given that `other` is a right one."""
-        layouts = [[each[:2] for each in plan.attentions] for plan in (self, other)]
-        if self.outputs != other.outputs or layouts[0] != layouts[1]:
-            return False
-        pairs = zip(self.attentions, other.attentions, strict=True)
-        return all(theirs.mask in (None, ours.mask or MaskForm.FULL) for ours, theirs in pairs)
 
 
 def shard_arguments(arguments: trees.Arguments, splits: Splits, shard: Shard, tables: Tables) -> trees.Arguments:
@@ -69,7 +58,7 @@ def shard_arguments(arguments: trees.Arguments, splits: Splits, shard: Shard, ta
             return full_tensor(x)
         if len(split.layout) == 1 or type(x) is ShardedTensor or x.is_inference():
             return local_shard(x, split, shard)
-        if (key := (id(x), x._version, split)) not in tables:
+        if (key := (id(x), internals.write_count(x), split)) not in tables:
             tables[key] = shard.take(x, split), x
         return tables[key][0]
 
@@ -78,7 +67,7 @@ def shard_arguments(arguments: trees.Arguments, splits: Splits, shard: Shard, ta
         if isinstance(value, Tensor):
             value = sharded((name,), value)
         elif type(value) is int and (name,) in splits:  # counts the tokens at the sequence's start or end
-            end, layout = splits[name,]
+            end, layout, _ = splits[name,]
             low, high = (sum(layout) - value, sum(layout)) if end else (0, value)
             value = sum(max(0, min(start + n, high) - max(start, low)) for start, n in shard.held(layout))
         elif value is not None:

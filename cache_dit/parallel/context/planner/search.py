@@ -12,28 +12,27 @@ from cache_dit.parallel.context.planner.compare import Attempt, FullRun, joined_
 from cache_dit.parallel.context.planner.plan import BlockPlan, Splits
 
 
-def find_plan(full: FullRun, arriving: Splits, rebuild_masks: bool) -> BlockPlan:
+def find_plan(full: FullRun, arriving: Splits) -> BlockPlan:
     """`arriving` says how the arguments are sharded already. Raises Unshardable, with the reason."""
     failure = ""
     for streams in _stream_splits(full, arriving):
-        for rebuild in (False, True) if rebuild_masks and any(full.graphs) else (False,):  # rebuilding takes memory
-            best = _climb(full, streams, rebuild)
-            if best.plan:
-                return best.plan
+        best = _climb(full, streams)
+        if best.plan:
+            return best.plan
         failure = failure or best.failure
     if full.calls and all(call.key.shape[1] == 1 for call in full.calls):
         raise Unshardable("attends along an axis that holds a single token here, so there is nothing to shard")
     raise Unshardable(f"gives other results on a shard of the tokens ({failure})")
 
 
-def _climb(full: FullRun, streams: Splits, rebuild_masks: bool) -> Attempt:
+def _climb(full: FullRun, streams: Splits) -> Attempt:
     """From the best guess, keep any change with which the block gets further."""
     best = Attempt({}, (-1, 0))
     for splits in _guesses(full, streams):
         if not best.plan:
-            best = max(best, full.attempt(streams, splits, rebuild_masks), key=lambda attempt: attempt.progress)
+            best = max(best, full.attempt(streams, splits), key=lambda attempt: attempt.progress)
     while not best.plan:
-        attempts = (full.attempt(streams, splits, rebuild_masks) for splits in _neighbours(full, streams, best.splits))
+        attempts = (full.attempt(streams, splits) for splits in _neighbours(full, streams, best.splits))
         better = next((attempt for attempt in attempts if attempt.progress > best.progress), None)
         if not better:
             break

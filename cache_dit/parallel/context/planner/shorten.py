@@ -79,4 +79,4 @@ def _replaced(layout: Layout, old: int, new: int) -> Layout:
 
 
 def _resplit(splits: Splits, old: int, new: int) -> Splits:
-    return {path: Split(dim, _replaced(layout, old, new)) for path, (dim, layout) in splits.items()}
+    return {path: Split(dim, _replaced(layout, old, new)) for path, (dim, layout, _) in splits.items()}
