@@ -11,6 +11,7 @@ about a model; the last has the rule for users' hooks and processors.
 
 from cache_dit.parallel.api import (
     apply_config,
+    check_attention_backend,
     config_of,
     disable_parallelism,
     enable_parallelism,
@@ -27,6 +28,7 @@ __all__ = [
     "ParallelismConfig",
     "RanksLost",
     "apply_config",
+    "check_attention_backend",
     "config_of",
     "disable_parallelism",
     "enable_parallelism",

@@ -22,7 +22,8 @@ from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup, find_group, select_device
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig, check_sizes
-from cache_dit.parallel.context.model import ParallelModel
+from cache_dit.parallel.context.attention.kernels import check_ring
+from cache_dit.parallel.context.model import ParallelModel, refusing
 from cache_dit.parallel.layout import RankLayout, with_sizes
 from cache_dit.parallel.pipeline import ParallelPipeline
 
@@ -167,6 +168,13 @@ def config_of(model: Module) -> ParallelismConfig | None:
     """The settings that a model runs under, with the sizes filled in. A `cfg_size` of None is chosen for each call."""
     handler = hooks.attached(trees.unwrapped(model), HookOrder.PARALLEL)
     return handler.config if isinstance(handler, ParallelModel | CFGModel) else None
+
+
+def check_attention_backend(model: Module, name: str) -> None:
+    """Raise ValueError if the model runs under a ring that cannot use this backend."""
+    if (config := config_of(model)) and (config.ring_size or 1) > 1:
+        with refusing(model):
+            check_ring(name)
 
 
 def shardable(model: Module) -> str:

@@ -402,13 +402,13 @@ def test_ranks_must_have_the_same_adapters():
         weights = [weight for name, weight in model.named_parameters() if "lora_B.a" in name]
         for weight in weights:  # as hot-swapping does: the same names and scales
             weight.data.mul_(1 + rank)
-        with pytest.raises(ValueError, match="different values in their weights"):
+        with pytest.raises(ValueError, match="same weights, adapters"):
             model(**inputs)
         for weight in weights:
             weight.data.div_(1 + rank)
         model.fuse_lora(lora_scale=1.0 - rank / 10)
         model.unload_lora()
-        with pytest.raises(ValueError, match="different values in their weights"):
+        with pytest.raises(ValueError, match="same weights, adapters"):
             model(**inputs)
 
     on_ranks(2, work, timeout=30)

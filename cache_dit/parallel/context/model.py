@@ -18,6 +18,7 @@ from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
+from cache_dit.parallel.context.attention.kernels import check_ring
 from cache_dit.parallel.context.foreign import ForeignCode, around_hooks
 from cache_dit.parallel.context.native import NativeBackend
 from cache_dit.parallel.structure import Structure
@@ -47,7 +48,7 @@ class ParallelModel:
         self.structure: Structure | None = None
         self.changed = self.on_disk = False
         self.backend: Backend
-        with _refusing(model), inspection.attention_backend(model, config.attention_backend):
+        with refusing(model), inspection.attention_backend(model, config.attention_backend):
             inspection.check_backend(config.attention_backend)
             if getattr(model, internals.PARALLEL_CONFIG, None) is not None:
                 raise Unshardable("already has diffusers' own parallelism, which cannot be taken off")
@@ -57,10 +58,12 @@ class ParallelModel:
                 from cache_dit.parallel.context.blockwise import ShardedBlocks  # it registers an operator with torch
 
                 self.backend = ShardedBlocks(model, config, group)
+                if (config.ring_size or 1) > 1:
+                    check_ring(inspection.first_backend(model))
 
     def __call__(self, call: Call) -> object:
         model, group = trees.unwrapped(call.target), self.group
-        with group.exclusive(), sync.report_errors(group), _refusing(model):
+        with group.exclusive(), sync.report_errors(group), refusing(model):
             _check_inputs(call)
             with torch.no_grad(), inspection.attention_backend(model, self.config.attention_backend):
                 structure = self._structure(model)
@@ -107,7 +110,8 @@ def _check_inputs(call: Call) -> None:
 
 
 @contextmanager
-def _refusing(model: Module) -> Iterator[None]:
+def refusing(model: Module) -> Iterator[None]:
+    """Turn an `Unshardable` into the ValueError that the user sees."""
     try:
         yield
     except Unshardable as reason:
