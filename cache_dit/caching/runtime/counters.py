@@ -54,7 +54,7 @@ def _foreign_code(model: Module) -> list[tuple[object, Module]]:
             found.append((processor, part))
         if before or after or "forward" in own:
             found += [(code, part) for code in (*before.values(), *after.values(), *internals.wrapped_forwards(part))]
-    return [(code, part) for code, part in found if _is_foreign(code) and not _only_counts(code)]
+    return [(code, part) for code, part in found if _is_foreign(code) and not _only_records(code)]
 
 
 def _counts(found: list[tuple[object, Module]]) -> list[list[object]]:
@@ -110,14 +110,19 @@ def _is_foreign(code: object) -> bool:
     return (code if isinstance(code, type) else type(code)).__module__.partition(".")[0] not in _LIBRARIES
 
 
-def _only_counts(code: object) -> bool:
-    """Whether it is a mere meter: it adds to a count, and neither branches nor reads its arguments."""
+def _only_records(code: object) -> bool:
+    """Whether it is a meter or a log, which adds to a count or a list and cannot act on it."""
     return inspect.isfunction(function := _function(code)) and _only_adds(function.__code__)
 
 
 @functools.lru_cache(256)
 def _only_adds(code: CodeType) -> bool:
+    """Whether it adds to something, and neither branches, returns a value nor writes anywhere else."""
     steps = list(dis.get_instructions(code))
-    adds = "append" in code.co_names or any(step.opname == "INPLACE_ADD" or step.argrepr == "+=" for step in steps)
-    reads = any("LOAD_FAST" in step.opname and step.argval != "self" for step in steps)
-    return adds and not reads and not any("JUMP" in step.opname for step in steps)
+    sums = sum(step.opname == "INPLACE_ADD" or step.argrepr == "+=" for step in steps)
+    writes = sum(step.opname in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE") for step in steps)
+    given = code.co_varnames[: code.co_argcount]
+    acts = any("JUMP" in step.opname or (step.opname == "STORE_FAST" and step.argval in given) for step in steps)
+    acts = acts or writes > sums or any(name.endswith("_") for name in code.co_names)  # as `mul_`
+    silent = code.co_name == "<lambda>" or any(step.opname.endswith("_CONST") for step in steps[-2:])
+    return (sums > 0 or "append" in code.co_names) and silent and not acts

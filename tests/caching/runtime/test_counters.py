@@ -72,6 +72,11 @@ def by_length(seen, module, inputs, output):
     return output * (len(seen) < 10)
 
 
+def by_table(seen, module, inputs, output):
+    seen.append(None)
+    output *= 1 / len(seen)
+
+
 def on_the_module(module, inputs, output):
     module.calls = getattr(module, "calls", 0) + 1
     return output * (module.calls < 10)
@@ -82,6 +87,7 @@ COUNTING = {
     "class": hook(lambda: Shared().hook),
     "closure": hook(closure),
     "list": hook(lambda: functools.partial(by_length, [])),
+    "in place": hook(lambda: functools.partial(by_table, [])),
     "module": hook(lambda: on_the_module),
     "processor": with_processor,
     "forward": with_forward,
@@ -111,4 +117,4 @@ def test_nothing_is_said_where_nothing_falls_behind():
     calls = []
     assert reasons(hook(Controller), speedup=1) == []
     assert reasons(hook(lambda: lambda module, inputs, output: 2 * output), speedup=2) == []
-    assert reasons(hook(lambda: lambda *_: calls.append(None)), speedup=2) == [] and calls
+    assert reasons(hook(lambda: lambda *call: calls.append(call[-1][0])), speedup=2) == [] and calls
