@@ -8,7 +8,7 @@ from tests.workflows.scenes import NO_BLOCK_CACHE, SCENES
 
 HERE = Path(__file__).parent
 PAGE = (HERE.parents[1] / "docs" / "workflows.md").read_text(encoding="utf-8")
-ROWS = [line.split("|")[1:-1] for line in PAGE.splitlines() if re.match(r"\|[^|]+\| (yes|exact|refused)", line)]
+ROWS = [line.split("|")[1:-1] for line in PAGE.splitlines() if re.match(r"\|[^|]+\| (yes|uncached|refused)", line)]
 
 
 def names(rows):
@@ -23,5 +23,5 @@ def test_each_row_has_tests_and_each_case_a_row():
     assert cases <= names(ROWS) <= cases | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
-def test_the_table_says_where_a_block_cache_runs_exactly():
-    assert names(row for row in ROWS if row[2].strip() == "exact") & SCENES.keys() == NO_BLOCK_CACHE
+def test_the_table_says_where_a_block_cache_runs_uncached():
+    assert names(row for row in ROWS if row[2].strip() == "uncached") & SCENES.keys() == NO_BLOCK_CACHE
