@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL.Image import Image
 from torch import Tensor
 
 from cache_dit.models import internals
@@ -26,8 +27,11 @@ def checksum(values: Iterable[object]) -> int:
         if isinstance(value, torch.Generator) and value is not torch.default_generator:  # that one is broadcast
             value = value.get_state()
         if isinstance(value, Tensor) and value.numel():
-            value = _keyed_sums(unexpanded(value.as_subclass(Tensor).detach(), range(value.ndim)))
-        if hasattr(value, "tobytes"):
+            x = unexpanded(value.as_subclass(Tensor).detach(), range(value.ndim)).contiguous().view(-1)
+            data = x.as_strided(x.shape, (1,)).view(torch.uint8)  # one number may have any stride
+            data = data if data.is_cpu or len(data) <= 4 * _CHUNK else _keyed_sums(data)
+            total = zlib.crc32(data.cpu().numpy().data, total)
+        elif isinstance(value, np.ndarray | Image):
             total = zlib.crc32(value.tobytes(), total)
     return total
 
@@ -43,7 +47,8 @@ def weights_checksum(weights: list[Tensor], known: dict[int, tuple[int, int]]) -
         if known.get(id(x), (None,))[0] != (writes := internals.write_count(x)):
             known[id(x)] = writes, checksum([x])
         samples[x.device, x.dtype].append(x.as_subclass(Tensor).reshape(-1)[::stride])
-    return checksum([np.array([known[id(x)][1] for x in plain]), *map(torch.cat, samples.values())])
+    joined = (x for found in samples.values() for x in (found if found[0].is_cpu else [torch.cat(found)]))  # one sync
+    return checksum([np.array([known[id(x)][1] for x in plain]), *joined])
 
 
 def sketch(x: Tensor) -> Tensor:
@@ -80,14 +85,11 @@ def _has_parts(weight: Tensor) -> bool:
     return hasattr(weight, "__tensor_flatten__") and not is_shard(weight)
 
 
-def _keyed_sums(x: Tensor) -> np.ndarray:
-    """Sums of 32-bit words times random 64-bit keys. Two tensors' are equal with a chance of about 2 ** -32."""
-    data, keys = x.contiguous().view(-1).view(torch.uint8), _keys(x.device)
+def _keyed_sums(data: Tensor) -> Tensor:
+    """Shrink bytes on a GPU to sums of 32-bit words times random 64-bit keys. The chance of a collision is 2 ** -32."""
     if len(data) % 4 or data.storage_offset() % 4:
         data = torch.cat([data, data.new_zeros(-len(data) % 4)])
-    wide = torch.empty_like(keys[: len(data) // 4])
-    sums = [wide[: len(x)].copy_(x).mul_(keys[: len(x)]).sum() for x in data.view(torch.int32).split(_CHUNK)]
-    return torch.stack(sums).cpu().numpy()
+    return torch.stack([(x * _keys(x.device)[: len(x)]).sum() for x in data.view(torch.int32).split(_CHUNK)])
 
 
 @functools.cache

@@ -34,12 +34,20 @@ def test_a_checksum_depends_on_every_bit_and_on_their_order_but_not_on_the_layou
     assert checksum([x[0], x[1]]) != checksum([x[1], x[0]])
 
 
-def test_chunks_signs_and_masks_do_not_cancel():
-    x, mask = noise(2, checksums._CHUNK), torch.eye(64, dtype=torch.bool)
-    values = [x, x.flip(0), x.double(), -x.double(), mask, mask.flip(0), torch.tensor(1.0), torch.empty(0)]
+def test_signs_masks_pictures_and_seeds_do_not_cancel():
+    x, mask = noise(2, 8).double(), torch.eye(64, dtype=torch.bool)
+    values = [x, -x, x[:1, 0], mask, mask.flip(0), torch.tensor(1.0), torch.empty(0)]
     values += [np.zeros(3), np.ones(3), Image.new("L", (2, 2), 1), Image.new("L", (2, 2), 2)]
     values += [torch.Generator().manual_seed(seed) for seed in range(2)]
     assert len({checksum([value]) for value in values}) == len(values)
+
+
+def test_the_sums_that_a_gpu_sends_to_the_host_depend_on_every_bit_and_on_their_order():
+    x = noise(2, checksums._CHUNK)
+    values = [x, -x, x.flip(0), x.flip(1), x.double(), -x.double(), nudged(x), nudged(x, 0)]
+    values = [each.view(-1).view(torch.uint8) for each in values]
+    sums = [checksums._keyed_sums(data).tolist() for data in (*values, values[0][1:], values[0][1:].clone())]
+    assert len({*map(tuple, sums)}) == len(sums) - 1 and sums[-1] == sums[-2]
 
 
 def test_large_weights_are_read_again_only_when_they_change(monkeypatch):
