@@ -100,9 +100,9 @@ def _arranged(lse: Tensor, layout: str, q: Tensor) -> Tensor:
 @functools.cache
 def _lse_form(kernel: _Fused, dim: int, dtype: torch.dtype, device: torch.device) -> tuple[str, float]:
     """Kernels differ in whether they return the log-sum-exp, in its layout and in its base, so each is tried once."""
-    q, k, v = torch.randn(3, 2, 128, 3, dim, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
+    q, k, v = torch.randn(3, 2, 64, 3, dim, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
     scale = 2 * dim**-0.5  # which sets the queries' values well apart
-    expected = (torch.einsum("bqhd,bkhd->bqhk", q.double(), k.double()) * scale).logsumexp(-1)
+    expected = (torch.einsum("bqhd,bkhd->bqhk", q.float(), k.float()) * scale).logsumexp(-1)
     cause = None
     try:
         lse = kernel(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, scale)[1]
