@@ -152,7 +152,7 @@ class _Request:
         step = self._coming_step() if step is None else step
         if 0 <= step == len(self.computed) - 1:
             return self.computed[step]
-        driver = self.loop and self.loop.driver
+        driver = self.loop.driver if self.loop else None
         return driver is None or self._strays(step) is not None or driver.needs_model(step)
 
     def step(self, *args: object, **kwargs: object) -> object:

@@ -72,7 +72,7 @@ class BareForecaster(Forecaster):
     def nbytes(self) -> int:
         return super().nbytes + sum(latents.nbytes for latents in self._latents)
 
-    def observe(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+    def observe(self, step: int, output: torch.Tensor, sample: torch.Tensor, branches: object = ()) -> torch.Tensor:
         """The `sample` is the model's input, and is kept uncopied."""
         self._known = dict([*list(self._known.items())[1 - WINDOW :], (step, output.detach().clone())])
         self._latents = [*self._latents[1 - WINDOW :], _matching(sample, output)]

@@ -16,7 +16,6 @@ DIGITS = 6  # of the numbers in a plan
 _PURE_NOISE = 0.75  # a loop that starts below this noise level starts from a picture
 
 PlanKey = Mapping[str, Any]  # a loop's model, scheduler and sigmas, as a plan records them
-Subject = PlanKey
 
 
 def plan_key(solver: Solver, model: Module | None = None, scheduler: object = None) -> PlanKey:

@@ -12,6 +12,10 @@ from cache_dit.caching.steps.schedule import with_steps
 from cache_dit.caching.steps.schedulers import IMAGE
 from cache_dit.logger import Warn
 
+Branches = Iterable[
+    torch.Tensor
+]  # the outputs that guidance has combined, where the caller has them; a plan reads them
+
 
 class Driver:
     """At each step ask `needs_model`, and give the solver what `answer` returns. It knows no pipeline or model.
@@ -43,13 +47,15 @@ class Driver:
     def needs_model(self, step: int) -> bool:
         return step in self.computed or not self.forecaster.has_history
 
-    def answer(self, step: int, output: torch.Tensor | None, sample: torch.Tensor) -> torch.Tensor:
+    def answer(
+        self, step: int, output: torch.Tensor | None, sample: torch.Tensor, branches: Branches = ()
+    ) -> torch.Tensor:
         """The forecast if `output` is None, with no host sync, and otherwise `output` with its share of the repayment.
 
         That is `output` itself while there is nothing to repay. A step that is taken again gets the same answer.
         """
         if output is not None and step != self.latest:
-            answer = self._observe(step, output, sample)
+            answer = self._observe(step, output, sample, branches)
         elif output is not None and not self._altered:
             answer = output
         else:
@@ -57,10 +63,10 @@ class Driver:
         self.latest, self._altered = step, answer is not output
         return self._fixed.restore(step, answer, sample) if self._altered else answer
 
-    def _observe(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+    def _observe(self, step: int, output: torch.Tensor, sample: torch.Tensor, branches: Branches) -> torch.Tensor:
         if step in self._changes:
             self.forecaster.forget()
-        answer = self.forecaster.observe(step, output, sample)
+        answer = self.forecaster.observe(step, output, sample, branches)
         if self.forecaster.has_history:  # it keeps none where every step is computed
             self._fixed.observe(step, output, sample)
         if step == self._last and (advice := self.forecaster.advice()):
@@ -89,7 +95,9 @@ class SchedulerDriver:
             self.driver, self._form, self._step, self._ambiguous = start(), form, -1, False
         return form == self._form
 
-    def answer(self, step: int, output: torch.Tensor | None, sample: torch.Tensor) -> torch.Tensor:
+    def answer(
+        self, step: int, output: torch.Tensor | None, sample: torch.Tensor, branches: Branches = ()
+    ) -> torch.Tensor:
         """`Driver.answer`, for a call that counts."""
         assert self.driver is not None
         if output is not None:
@@ -98,7 +106,7 @@ class SchedulerDriver:
             elif not _alike(thinned(output), self._output):
                 self._ambiguous = True
                 return output
-        return self.driver.answer(step, output, sample)
+        return self.driver.answer(step, output, sample, branches)
 
     def lost(self, step: int) -> str | None:
         """Why no step can be skipped from this one on, if that is so."""

@@ -120,6 +120,7 @@ class _SchedulerSteps(_Steps):
         self.loops: dict[Scheduler, SchedulerDriver] = {}  # LTX-2 has a second one, for audio
         self.guidance: Guidance | None = None
         self.model_input: torch.Tensor | None = None  # of the step's first call, until the scheduler steps
+        self.histories: list[OutputForecaster | None] = []  # of the step's calls
 
     def _shared(self) -> list[object]:
         return [*super()._shared(), *self.loops]
@@ -128,10 +129,12 @@ class _SchedulerSteps(_Steps):
         self._decide(call, branch)
         if self.model_input is None:
             self.model_input = next(iter(_latents(call)), None)
-        return self._compute_or_forecast(call, branch)
+        result = self._compute_or_forecast(call, branch)
+        self.histories.append(branch.memory.get("output"))
+        return result
 
     def _computes(self, call: Call, branch: Branch) -> bool:
-        run, loop = self.run, self.loops.get(self.run.scheduler)
+        run, loop, self.histories = self.run, self.loops.get(self.run.scheduler), []
         if loop and (reason := loop.lost(run.step)):
             run.fall_back("repeated_timestep", reason)
         return self.computed is None or run.step in self.computed or not branch.memory
@@ -148,7 +151,8 @@ class _SchedulerSteps(_Steps):
             self._compare_guidance(self.guidance, sample)
         if self.decision.skip:
             return self.guidance.choose(loop.answer(run.step, None, sample), output)
-        answer = loop.answer(run.step, output, sample)
+        outputs = (history.forecast(run.step) for history in filter(None, self.histories))  # as just recorded
+        answer = loop.answer(run.step, output, sample, (next(iter(trees.tensors(each).values())) for each in outputs))
         if scheduler is run.scheduler and run.step in (errors := loop.driver.forecaster.errors):
             self.errors[run.total_steps] = errors[run.step]
         return answer
