@@ -63,7 +63,8 @@ class _Steps(Cache):
         return copy.deepcopy(self, {id(item): item for item in self._shared()})
 
     def _shared(self) -> list[object]:
-        return [self.run, self.source, self.run.notes, self.run.calls, *self.run.calls, *self.previous.branches]
+        branches = *self.run.branches.values(), *self.decision.branches, *self.previous.branches
+        return [self.run, self.source, self.run.notes, self.run.calls, *branches]
 
     def _compute_or_forecast(self, call: Call, branch: Branch) -> tuple[object, float]:
         if self.decision.skip and branch.memory:
