@@ -17,7 +17,7 @@ import cache_dit
 from benchmarks.models import reference
 from tests.support.cases import load
 from tests.support.loops import TEXTS, Field, Pipeline
-from tests.support.schedulers import DETERMINISTIC, STOCHASTIC, Loop, build, each
+from tests.support.schedulers import DETERMINISTIC, STOCHASTIC, Loop, build, each, error
 
 MODEL = Field()
 
@@ -58,6 +58,7 @@ def stats(target):
     return entry
 
 
+@pytest.mark.slow
 @each(DETERMINISTIC + STOCHASTIC)
 def test_it_gives_a_cached_pipelines_picture_with_every_scheduler(name, config, options):
     pipe = cache_dit.enable_cache(Loop(build(name, config)), speedup=3)
@@ -243,12 +244,22 @@ def test_an_output_with_gradients_runs_uncached():
     assert weight.grad.item() == pytest.approx(-1) and stats(scheduler).reasons == ["gradients"]
 
 
-def test_it_takes_plans_a_floor_and_overrides():
-    pipe = Pipeline(flow())
+def test_a_plan_gives_the_pipelines_picture():
+    pipe = Loop(flow())
     plan = cache_dit.calibrate(pipe, lambda pipe: pipe(12), speedup=3, cost=4)
     for config, settings in ((plan, {}), ([plan, plan], {}), (plan, {"speedup": 2})):
-        scheduler = cache_dit.wrap_scheduler(flow(), config, **settings)
-        assert generate(scheduler, 12).equal(cache_dit.enable_cache(pipe, config, **settings)(12))
+        own = Loop(copy.deepcopy(cache_dit.wrap_scheduler(flow(), config, **settings)))
+        assert own(12).equal(cache_dit.enable_cache(pipe, config, **settings)(12)) and not stats(own.scheduler).notes
+
+
+def test_a_plan_for_a_guided_model_gains_without_seeing_its_branches():
+    pipe = Pipeline(flow())
+    exact, plan = pipe(16), cache_dit.calibrate(pipe, lambda pipe: pipe(16, seed=1), speedup=3, cost=4)
+    planned, dial = (generate(cache_dit.wrap_scheduler(flow(), config, speedup=3), 16) for config in (plan, None))
+    assert error(planned, exact) < error(dial, exact)
+
+
+def test_it_takes_a_least_count_and_overrides():
     scheduler = cache_dit.wrap_scheduler(flow(), speedup=3, min_computed_steps=6)
     for steps, computed in ((4, 4), (12, 6), (30, 10)):
         generate(scheduler, steps)
@@ -274,7 +285,7 @@ def test_the_step_at_which_the_model_changes_is_computed_and_starts_a_new_histor
 
 
 @pytest.mark.parametrize(
-    ("arguments", "settings", "error", "message"),
+    ("arguments", "settings", "kind", "message"),
     [
         (["euler"], {}, TypeError, "scheduler must be.*'euler'"),
         ([diffusers.DDIMScheduler], {}, TypeError, "scheduler must be"),
@@ -286,8 +297,8 @@ def test_the_step_at_which_the_model_changes_is_computed_and_starts_a_new_histor
         ([flow()], {"changes_at": [float("nan")]}, ValueError, "changes_at.*nan"),
     ],
 )
-def test_bad_settings_are_refused_by_name(arguments, settings, error, message):
-    with pytest.raises(error, match=message):
+def test_bad_settings_are_refused_by_name(arguments, settings, kind, message):
+    with pytest.raises(kind, match=message):
         cache_dit.wrap_scheduler(*arguments, **settings)
 
 
