@@ -9,8 +9,12 @@ from collections.abc import Sequence
 from cache_dit.cli.arguments import parse
 from cache_dit.cli.errors import CommandError, require
 
-# What each subcommand imports from the extra of its name.
-_NEEDS = {"demo": ("transformers", "accelerate"), "compare": ("transformers", "accelerate", "matplotlib")}
+# The extra that each subcommand needs, and what it imports from it.
+_NEEDS = {
+    "demo": ("demo", "transformers", "accelerate"),
+    "compare": ("compare", "transformers", "accelerate", "matplotlib"),
+    "tune": ("compare", "transformers", "accelerate"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,8 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
             args = parse(argv)
-            require(args.command, *_NEEDS.get(args.command, ()))
-            importlib.import_module(f"cache_dit.cli.{args.command}").run(args)
+            if args.command in _NEEDS:
+                require(*_NEEDS[args.command])
+            return importlib.import_module(f"cache_dit.cli.{args.command}").run(args) or 0
         finally:
             sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
@@ -35,4 +40,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         signal.signal(signal.SIGTERM, before)
-    return 0

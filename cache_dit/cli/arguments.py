@@ -2,15 +2,17 @@
 
 import argparse
 import ast
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from cache_dit import __version__
+from cache_dit import __version__, files
 from cache_dit.cli.errors import CommandError
 from cache_dit.models import conventions
+from cache_dit.tuning.requests import takes_files
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -34,30 +36,49 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     command("demo", "Run a tiny FLUX uncached and cached. Needs no network and no GPU.")
 
     add = command("compare", "Measure speed and fidelity on your model and prompts, and write a report.")
-    add("model", metavar="MODEL", help="a pipeline's hub name or folder")
-    add("--prompts", metavar="FILE", type=_prompts, help="UTF-8 text, one prompt a line")
-    add("--speedup", metavar="X", type=_number(float, 1), nargs="+", default=[2, 3, 4], help="default: 2 3 4")
+    _add_model_and_requests(add)
+    add("--speedup", metavar="X", type=_number(float, 1), nargs="+", help="default: 2 3 4")
     add("--config", metavar="FILE", type=Path, nargs="+", action="extend", default=[],
-        help="cache-dit settings or a saved plan, each shown beside the dial at the same cost")  # fmt: skip
-    add("--lora", metavar="LORA[=SCALE]", type=_lora, nargs="+", action="extend", default=[],
-        help="a .safetensors file, a folder or a hub name, loaded for every setting")  # fmt: skip
+        help="a settings file or a saved plan, each shown beside the dial at the same cost")  # fmt: skip
     add("--compile", action="store_true", help="compile the transformer's blocks, for every setting")
-    for flag in ("--steps", "--height", "--width"):
-        add(flag, metavar="N", type=_number(int, 1), help="default: the pipeline's own")
-    add("--set", metavar="KEY=VALUE", type=_setting, nargs="+", action="extend", default=[],
-        help="any other argument of the pipeline's call")  # fmt: skip
     add("--out", metavar="DIR", type=Path, default="cache_dit_report", help="default: %(default)s")
     add("--calibrate", action="store_true", help="also fit a plan for each speed-up, and save it in DIR")
     add("--min-psnr", metavar="DB", type=_number(float, 0), help="name the fastest setting that always holds it")
+    add("--check", action="store_true", help="exit with 1 if a setting that you named misses --min-psnr, or fails")
     add("--lpips", action="store_true", help="also score LPIPS; needs the lpips extra, and downloads AlexNet")
-    add("--seed", metavar="N", type=_number(int, 0), default=0, help="the first prompt's seed; default: 0")
-    add("--device", help="default: the accelerator if there is one, or else cpu")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU, or else 16 bits")
-    add("--cpu-offload", action="store_true", help="keep only the running model on the accelerator")
+
+    add = command("tune", "Find the fastest settings that hold a floor on your model and prompts, and save them.")
+    _add_model_and_requests(add)
+    add("--min-psnr", metavar="DB", type=_number(float, 0), help="the floor, against the uncached result")
+    add("--max-lpips", metavar="X", type=_number(float, 0), help="a floor in LPIPS; needs the lpips extra")
+    add("--out", metavar="FILE", type=Path, default="cache_dit_settings.yaml", help="default: %(default)s")
+    add("--max-seconds", metavar="N", type=_number(float, 0), help="then save the best so far")
+    add("--calibrate", action="store_true", help="also learn a plan, and save it beside FILE")
+    searched = "; default: searched"
+    add("--speedup", metavar="X", type=_number(float, 1), help="fix it, where 1 skips nothing" + searched)
+    add("--compile", action=argparse.BooleanOptionalAction, help="fix compilation" + searched)
+    add("--quantize", metavar="TYPE", type=_name_or_off, help="such as float8_per_row, or none" + searched)
+    add("--attention", metavar="NAME", type=_name_or_off, help="an attention backend, or none" + searched)
 
     add = command("doctor", "Describe this install and, without loading its weights, a model.")
     add("model", metavar="MODEL", nargs="?", help="the hub name or folder of a pipeline or a transformer")
     return parser.parse_args(argv)
+
+
+def _add_model_and_requests(add: Callable[..., object]) -> None:
+    add("model", metavar="MODEL", help="a pipeline's hub name or folder")
+    add("--prompts", metavar="FILE", type=_prompts, help="UTF-8 text, one prompt a line")
+    add("--requests", metavar="FILE", type=_requests, help="JSON Lines, with the arguments of one call a line")
+    for flag in ("--steps", "--height", "--width"):
+        add(flag, metavar="N", type=_number(int, 1), help="default: the pipeline's own")
+    add("--set", metavar="KEY=VALUE", type=_setting, nargs="+", action="extend", default=[],
+        help="any other argument of the pipeline's call")  # fmt: skip
+    add("--seed", metavar="N", type=_number(int, 0), default=0, help="the first prompt's seed; default: 0")
+    add("--lora", metavar="LORA[=SCALE]", type=_lora, nargs="+", action="extend", default=[],
+        help="a .safetensors file, a folder or a hub name, loaded for every setting")  # fmt: skip
+    add("--device", help="default: the accelerator if there is one, or else cpu")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: float32 on a CPU, or else 16 bits")
+    add("--cpu-offload", action="store_true", help="keep only the running model on the accelerator")
 
 
 def _number(kind: type, least: int) -> Callable[[str], float]:
@@ -74,18 +95,50 @@ def _number(kind: type, least: int) -> Callable[[str], float]:
     return convert
 
 
-def _prompts(path: str) -> list[str]:
+def _name_or_off(text: str) -> str | bool:
+    return False if text.lower() in ("none", "false", "off") else text
+
+
+def _lines(path: str, item: str) -> dict[int, str]:
+    """The lines of a file of prompts or requests that are not blank, by their number."""
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise CommandError(f"cannot read the prompt file {path}: {error.strerror}") from None
+        raise CommandError(f"cannot read the {item} file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise CommandError(f"the prompt file {path} is not UTF-8 text; save it as UTF-8") from None
+        raise CommandError(f"the {item} file {path} is not UTF-8 text; save it as UTF-8") from None
     if re.search(r"[\x00-\x08\x0e-\x1f]", text):  # UTF-16 without a byte-order mark often decodes, to these
-        raise CommandError(f"the prompt file {path} holds control characters, as UTF-16 does; save it as UTF-8")
-    if prompts := [line.strip() for line in text.split("\n") if line.strip()]:
-        return prompts
-    raise CommandError(f"the prompt file {path} is empty; write one prompt a line")
+        raise CommandError(f"the {item} file {path} holds control characters, as UTF-16 does; save it as UTF-8")
+    if lines := {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}:
+        return lines
+    raise CommandError(f"the {item} file {path} is empty; write one {item} a line")
+
+
+def _prompts(path: str) -> list[str]:
+    return list(_lines(path, "prompt").values())
+
+
+def _requests(path: str) -> dict[str, dict[str, Any]]:
+    """Each request by where it stands. The files that it names are relative to this one."""
+    found = {}
+    for number, line in _lines(path, "request").items():
+        where = f"line {number} of {path}"
+        try:
+            request = json.loads(line, object_pairs_hook=files.without_repeats)
+        except (ValueError, RecursionError) as error:
+            request = getattr(error, "msg", error)
+            where += f" ({request})"
+        if not isinstance(request, dict):
+            raise CommandError(f'{where} is not one JSON object, such as {{"prompt": "a red boot", "seed": 0}}')
+        folder = Path(path).parent
+        found[where] = {key: _in(folder, value) if takes_files(key) else value for key, value in request.items()}
+    return found
+
+
+def _in(folder: Path, value: object) -> object:
+    if isinstance(value, list):
+        return [_in(folder, item) for item in value]
+    return folder / Path(value).expanduser() if isinstance(value, str) and "://" not in value else value
 
 
 def _lora(text: str) -> tuple[str, float]:

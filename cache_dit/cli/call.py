@@ -1,70 +1,69 @@
-"""The arguments of a pipeline's call, checked against its signature before any weights are loaded."""
+"""The requests of a command, checked against the signature of its pipeline before any weights are loaded."""
 
 import argparse
 import inspect
 from typing import Any
 
-from diffusers.utils import load_image, load_video
-
 from cache_dit import checks
+from cache_dit.cli import loading
 from cache_dit.cli.errors import CommandError, explained
+from cache_dit.tuning import requests
 
-_RESERVED = {
-    "prompt": "use --prompts",
-    "num_inference_steps": "use --steps",
+_SET_HERE = {
     "generator": "use --seed",
     "output_type": "the pictures are scored as floats",
     "return_dict": "the pictures are scored as floats",
 }
-_SCHEDULES = ("sigmas", "timesteps")  # either one overrides num_inference_steps
-_FILES = {"image": load_image, "video": load_video}
+_HAVE_FLAGS = {"prompt": "use --prompts", "num_inference_steps": "use --steps"}
 
 
-def checked(cls: type, args: argparse.Namespace) -> tuple[dict[str, object], int]:
-    """The arguments that every setting shares, and the uncached number of steps."""
-    name = cls.__name__
-    _, *parameters = inspect.signature(cls.__call__).parameters.values()
-    defaults = {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+def checked(args: argparse.Namespace) -> tuple[type, list[dict[str, Any]]]:
+    """The pipeline's class, and the requests. The flags give what a line of --requests leaves out."""
+    if args.prompts and args.requests:
+        raise CommandError("give --prompts or --requests, not both")
+    lines = args.requests or {f"prompt {i + 1}": {"prompt": text} for i, text in enumerate(args.prompts or ())}
+    cls = loading.pipeline_class(args.model, set(dict(args.set)).union(*lines.values()))
+    defaults, shared = requests.defaults_of(cls), _from_flags(cls, args)
+    found = []
+    for index, (where, line) in enumerate((lines or {"the call": {}}).items()):
+        if args.requests:
+            _check_values(cls, line, f"{where}:", _SET_HERE, ["seed"])
+        request = {"seed": args.seed + index} | shared | line
+        for key, default in defaults.items():
+            if key not in request and (key == "prompt" or default is inspect.Parameter.empty):
+                how = "--prompts FILE, with one prompt a line" if key == "prompt" else f"--set {key}=VALUE"
+                raise CommandError(f"{cls.__name__} needs " + (f"{key!r} in {where}" if args.requests else how))
+        with explained(f"cannot use {where}"):
+            (seeded,) = requests.checked(cls, [request])
+        if seeded.steps is None:
+            raise CommandError(f"{cls.__name__} has no default number of steps; give --steps")
+        found.append(request | {"num_inference_steps": seeded.steps})
+    return cls, found
+
+
+def _from_flags(cls: type, args: argparse.Namespace) -> dict[str, object]:
     sizes = {key: getattr(args, key) for key in ("height", "width") if getattr(args, key)}
     for key in ("num_inference_steps", "generator", "output_type", *sizes, *(["prompt"] if args.prompts else [])):
-        if key not in defaults:
-            raise CommandError(f"{name} takes no {key}")
-    if "prompt" in defaults and not args.prompts:
-        raise CommandError(f"{name} needs --prompts FILE, with one prompt a line")
-
-    # Many pipelines take **kwargs, and would ignore a misspelt name.
-    checks.known(f"argument of {name}: --set", dict(args.set), defaults, CommandError)
-    for key, value in args.set:
-        if key in _RESERVED:
-            raise CommandError(f"--set {key} is not allowed; {_RESERVED[key]}")
-        if sizes.get(key, value) != value:
-            raise CommandError(f"--set {key}={value} contradicts --{key} {sizes[key]}")
-        if isinstance(value, str) and isinstance(defaults[key], int | float):
-            raise CommandError(f"--set {key} takes a value like its default, {defaults[key]}; got {value!r}")
-    given = sizes | dict(args.set)
-    for key, default in defaults.items():
-        if default is inspect.Parameter.empty and key not in (*given, *_RESERVED):
-            raise CommandError(f"{name} needs --set {key}=VALUE")
-
-    listed = [len(given[key]) for key in _SCHEDULES if isinstance(given.get(key), list | tuple)]
+        if key not in requests.defaults_of(cls):
+            raise CommandError(f"{cls.__name__} takes no {key}")
+    given = dict(args.set)
+    _check_values(cls, given, "--set", _SET_HERE | _HAVE_FLAGS, [])
+    for key, size in sizes.items():
+        if given.get(key, size) != size:
+            raise CommandError(f"--set {key}={given[key]} contradicts --{key} {size}")
+    listed = [len(given[key]) for key in requests.SCHEDULES if isinstance(given.get(key), list | tuple)]
     if listed and args.steps not in (None, listed[0]):
         raise CommandError(f"--steps is {args.steps}, but --set lists {listed[0]} steps")
-    steps = listed[0] if listed else args.steps or defaults["num_inference_steps"]
-    if not isinstance(steps, int):
-        raise CommandError(f"{name} has no default number of steps; give --steps")
-    return given, steps
+    return sizes | given | ({"num_inference_steps": args.steps} if args.steps else {})
 
 
-def opened(key: str, value: object) -> object:
-    """An argument such as `image`, `mask_image` or `video` names a file."""
-    if not isinstance(value, str) or not (load := _FILES.get(key.rpartition("_")[2])):
-        return value
-    with explained(f"cannot open --set {key}={value}"):
-        return load(value)
-
-
-def with_steps(arguments: dict[str, Any], steps: int) -> dict[str, Any]:
-    """The same call in `steps` steps. A listed schedule is thinned evenly."""
-    listed = {key: levels for key in _SCHEDULES if (levels := arguments.get(key))}
-    thinned = {key: [levels[i * len(levels) // steps] for i in range(steps)] for key, levels in listed.items()}
-    return arguments | thinned | {"num_inference_steps": steps}
+def _check_values(cls: type, given: dict[str, Any], where: str, reserved: dict[str, str], others: list[str]) -> None:
+    defaults = requests.defaults_of(cls)
+    checks.known(f"argument of {cls.__name__}: {where}", given, [*defaults, *others], CommandError)
+    for key, value in given.items():
+        if key in reserved:
+            raise CommandError(f"{where} {key} is not allowed; {reserved[key]}")
+        if isinstance(value, str) and isinstance(defaults.get(key), int | float):
+            raise CommandError(f"{where} {key} takes a value like its default, {defaults[key]}; got {value!r}")
+        with explained(f"cannot open {where} {key}={value}"):
+            requests.opened(key, value)

@@ -9,10 +9,12 @@ import transformers
 from PIL import Image, ImageDraw, ImageFont
 
 import cache_dit
-from cache_dit.cli import loading, metrics
+from cache_dit.cli import loading
 from cache_dit.cli.errors import explained
-from cache_dit.cli.measure import Measurement, generate
-from cache_dit.cli.pictures import to_image
+from cache_dit.tuning import metrics
+from cache_dit.tuning.measure import Measurement, generate
+from cache_dit.tuning.report import to_image
+from cache_dit.tuning.requests import SeededRequest
 
 PROMPTS = [
     "a red boot on sand",
@@ -30,17 +32,18 @@ def run(args: argparse.Namespace) -> None:
     print(f"A tiny FLUX, trained on Fashion-MNIST, draws {len(PROMPTS)} pictures in {STEPS} steps on the CPU.")
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
-    pipe = loading.load_pipeline(str(loading.DEMO), torch.device("cpu"), torch.float32)
+    cls = loading.pipeline_class(str(loading.DEMO), set())
+    pipe = loading.load_pipeline(cls, str(loading.DEMO), torch.device("cpu"), torch.float32)
     pipe.set_progress_bar_config(disable=True)
-    call = {"prompt": PROMPTS, "height": 32, "width": 32, "max_sequence_length": 8}
+    request = SeededRequest({"prompt": PROMPTS, "height": 32, "width": 32, "max_sequence_length": 8}, seed=0)
 
-    generate(pipe, call | {"num_inference_steps": 2}, seed=0)  # warm up
+    generate(pipe, request.with_steps(2))  # warm up
     runs: dict[str, list[Measurement]] = {"uncached": [], "cached": []}
     for _ in range(ROUNDS):  # in turns, so that a busy machine slows both alike
         cache_dit.disable_cache(pipe)
-        runs["uncached"].append(generate(pipe, call | {"num_inference_steps": STEPS}, seed=0))
+        runs["uncached"].append(generate(pipe, request.with_steps(STEPS)))
         cache_dit.enable_cache(pipe)
-        runs["cached"].append(generate(pipe, call | {"num_inference_steps": STEPS}, seed=0))
+        runs["cached"].append(generate(pipe, request.with_steps(STEPS)))
     exact, cached = (min(rounds, key=lambda run: run.seconds) for rounds in runs.values())
 
     scores = [metrics.psnr(a, b) for a, b in zip(exact.pixels, cached.pixels, strict=True)]

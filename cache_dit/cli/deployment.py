@@ -1,20 +1,47 @@
-"""Set a pipeline up as it is deployed: with its LoRAs, compiled, and over the ranks of torchrun."""
+"""Set a pipeline up as it is deployed: on its device, with its LoRAs, and over the ranks of torchrun."""
 
+import argparse
 import os
 import re
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import cache_dit
+from cache_dit.cli import loading
 from cache_dit.cli.errors import CommandError, explained, require
 from cache_dit.logger import init_logger
-from cache_dit.models import blocks, internals, pipelines
 from cache_dit.models.protocols import Pipeline
 
 Lora = tuple[str, float]  # where it is, and its scale
+
+
+def prepare(cls: type, args: argparse.Namespace) -> Callable[[], Pipeline]:
+    """Refuse what can be refused without the weights, and give the function that loads them."""
+    check_loras(cls, args.lora)
+    device = loading.choose_device(own_device(args.device))
+    dtype = loading.choose_dtype(device, args.dtype)
+    if args.cpu_offload and device.type == "cpu":
+        raise CommandError("--cpu-offload needs an accelerator, and the device is cpu")
+
+    def load() -> Pipeline:
+        pipe = loading.load_pipeline(cls, args.model, device, dtype, args.cpu_offload)
+        load_loras(pipe, args.lora)
+        if rank_count() > 1:
+            use_ranks(pipe)
+        return pipe
+
+    return load
+
+
+def check_writable(folder: Path, out: Path) -> None:
+    if is_first_rank():
+        with explained(f"cannot write to --out {out}"):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
 
 
 def check_loras(cls: type, loras: list[Lora]) -> None:
@@ -51,14 +78,6 @@ def load_loras(pipe: Any, loras: list[Lora]) -> None:
         pipe.set_adapters(names, [scale for _, scale in loras])
 
 
-def compile_blocks(pipe: Pipeline) -> None:
-    """Regional compilation, which every cache and context parallelism keep."""
-    with explained("cannot --compile"):
-        for model in pipelines.denoisers(pipe).values():
-            for block in blocks.find_blocks(model):
-                block.compile()
-
-
 def rank_count() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
@@ -75,19 +94,10 @@ def own_device(name: str | None) -> str | None:
 
 
 def use_ranks(pipe: Pipeline) -> None:
-    """Share out the transformer, and the VAE too where that can be done."""
+    """Run the transformer on all the ranks, and the VAE too where that can be done."""
     with explained(f"cannot use {rank_count()} ranks"):
         try:
             cache_dit.enable_parallelism(pipe, vae=getattr(pipe, "vae", None) is not None)
         except ValueError as error:
             cache_dit.enable_parallelism(pipe)
             init_logger("cache_dit").warning("Every rank runs the whole VAE: %s", error)
-
-
-def sum_over_ranks(pipe: Pipeline, *values: float) -> list[float]:
-    """It also makes the ranks wait for each other."""
-    if rank_count() == 1:
-        return list(values)
-    total = torch.tensor(values, dtype=torch.float64, device=internals.execution_device(pipe))
-    dist.all_reduce(total)
-    return total.tolist()

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 import cache_dit
-from cache_dit import compat, parallel
+from cache_dit import compat, optimize, parallel
 from cache_dit.cli import loading
 from cache_dit.cli.errors import CommandError, explained
 from cache_dit.models import blocks, conventions
+from cache_dit.tuning.runner import device_name, versions
 
 TOKENS = 4096
 # Modules that vipshop's cache-dit has, and we do not.
@@ -29,9 +30,11 @@ _THEIRS = """
 
 def run(args: argparse.Namespace) -> None:
     models = _build(args.model) if args.model else {}
-    packages = loading.versions("torch", "diffusers", "transformers", "accelerate", "peft")
+    packages = versions("torch", "diffusers", "transformers", "accelerate", "peft", "torchao")
     _show("Versions", packages | {"python": f"{platform.python_version()} on {platform.system()} {platform.machine()}"})
     _show("Devices", dict(_devices()))
+    device = loading.choose_device()
+    _show(f"What enable_cache can use on {device}", optimize.available(device, loading.choose_dtype(device)))
     _show("Detected and patched", _detected())
     for name, model in models.items():
         _show(f"{name}: {type(model).__name__}, built without weights", _describe(model))
@@ -53,7 +56,7 @@ def _devices() -> Iterator[tuple[str, str]]:
     for index in range(backend.device_count() if default.type in ("cuda", "xpu") else 0):
         card = backend.get_device_properties(index)
         yield f"{default.type}:{index}", f"{card.name}, {card.total_memory / 2**30:.0f} GiB"
-    yield "default", f"{loading.device_name(default)}, {loading.choose_dtype(default)}".replace("torch.", "")
+    yield "default", f"{device_name(default)}, {loading.choose_dtype(default)}".replace("torch.", "")
     distributed = torch.distributed.is_available()
     backends = [name for name in ("nccl", "gloo") if distributed and torch.distributed.is_backend_available(name)]
     yield "distributed", ", ".join(backends) or "none"

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import warnings
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,12 @@ import diffusers
 import huggingface_hub
 import torch
 
-from cache_dit import __version__
 from cache_dit.cli.errors import CommandError, explained
+from cache_dit.tuning.requests import defaults_of, takes_files
 
 DEMO = Path(__file__).parent / "demo_pipeline"
 INDEX, CONFIG = "model_index.json", "config.json"
-
-
-def versions(*packages: str) -> dict[str, str]:
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in packages}
-    return {"cache_dit": __version__} | {name: d.version if d else "not installed" for name, d in found.items()}
+_TASKS = ("Img2Img", "Inpaint", "VideoToVideo")  # diffusers names these after the pipeline whose weights they use
 
 
 def read_config(model: str, *names: str) -> dict[str, Any]:
@@ -59,18 +54,25 @@ def class_of(config: dict[str, object]) -> Any:
     return found
 
 
+def pipeline_class(model: str, keywords: set[str]) -> Any:
+    """The model's own class, or else its img2img, inpainting or video-to-video one, if only that takes `keywords`.
+
+    A misspelt keyword fits none, so the class that takes the most of them is the one to refuse it.
+    """
+    own = class_of(read_config(model, INDEX))
+    unknown = keywords - defaults_of(own).keys()
+    if not any(map(takes_files, unknown)):
+        return own
+    names = [own.__name__.removesuffix("Pipeline") + f"{task}Pipeline" for task in _TASKS]
+    others = [class_of({"_class_name": name}) for name in names if name in dir(diffusers)]
+    return min([own, *others], key=lambda cls: len(keywords - defaults_of(cls).keys()))
+
+
 def choose_device(name: str | None = None) -> torch.device:
     """The named device if it works; by default the accelerator, or else the CPU."""
     usable = (kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available())
     with explained(f"cannot use --device {name}"):
         return torch.ones(1, device=name or next(usable, "cpu")).device
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"cpu, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
-    name = getattr(torch.get_device_module(device), "get_device_name", None)
-    return f"{device}, {name(device)}" if name else str(device)
 
 
 def choose_dtype(device: torch.device, name: str | None = None) -> torch.dtype:
@@ -82,9 +84,8 @@ def choose_dtype(device: torch.device, name: str | None = None) -> torch.dtype:
 
 
 def load_pipeline(
-    model: str, device: torch.device, dtype: torch.dtype, cpu_offload: bool = False
+    cls: Any, model: str, device: torch.device, dtype: torch.dtype, cpu_offload: bool = False
 ) -> "diffusers.DiffusionPipeline":
-    cls = class_of(read_config(model, INDEX))
     with explained(f"cannot load {model}"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*torch_dtype")  # the only spelling that every release knows
         pipe = cls.from_pretrained(model, torch_dtype=dtype, use_safetensors=True)

@@ -17,7 +17,9 @@ import cache_dit
 from benchmarks import launch
 from benchmarks.models import reference
 from cache_dit.cli import compare as command
-from cache_dit.cli import loading, measure
+from cache_dit.cli import loading
+from cache_dit.tuning import measure
+from cache_dit.tuning.requests import SeededRequest
 from tests.cli.support import TINY, figures
 
 
@@ -53,15 +55,15 @@ def check(found, by_hand):
 
 def on_generation(monkeypatch, number, action):
     """Do `action` to the result of one generation. The warm-up is number 0."""
-    count = itertools.count()
+    count, original = itertools.count(), measure.generate
 
     def generate(*args, **kwargs):
-        made = measure.generate(*args, **kwargs)
+        made = original(*args, **kwargs)
         if next(count) == number:
             action(made)
         return made
 
-    monkeypatch.setattr(command, "generate", generate)
+    monkeypatch.setattr(measure, "generate", generate)
 
 
 def test_each_speedup_stands_beside_fewer_steps_at_the_same_cost(compare, by_hand):
@@ -133,7 +135,7 @@ def test_the_figures_are_on_disk_after_every_run(compare, monkeypatch):
 @pytest.mark.slow
 def test_nan_is_never_taken_for_a_good_result(compare, monkeypatch):
     on_generation(monkeypatch, 1, lambda made: made.pixels.fill_(torch.nan))
-    assert "NaN; try another --dtype" in compare("--steps", 4).err
+    assert "NaN; try another dtype" in compare("--steps", 4).err
     on_generation(monkeypatch, 2, lambda made: made.pixels.fill_(torch.nan))
     compare("--steps", 4)
     cached = figures(Path("out"))["settings"]["2x cached"]
@@ -155,14 +157,12 @@ def test_listed_sigmas_are_thinned_for_fewer_steps(compare):
 
 
 @pytest.mark.slow
-def test_img2img_takes_a_file_and_runs_part_of_its_steps(cli, copy_of_demo):
-    index = copy_of_demo / "model_index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": "FluxImg2ImgPipeline"}))
+def test_img2img_takes_a_file_and_runs_part_of_its_steps(cli):
     Image.new("RGB", (32, 32), "red").save("red.png")
     flags = ("--prompts", "prompts.txt", "--steps", 8, "--speedup", 2, "--set", "image=red.png", "strength=0.5")
-    assert cli("compare", "model", *TINY, *flags).status == 0
+    assert cli("compare", loading.DEMO, *TINY, *flags).status == 0
     found = figures(Path("cache_dit_report"))
-    assert found["arguments"]["image"] == "red.png"
+    assert (found["pipeline"], found["arguments"]["image"]) == ("FluxImg2ImgPipeline", "red.png")
     assert [len(setting["computed_steps"]) for setting in found["settings"].values()] == [4, 2, 2]
 
 
@@ -183,6 +183,52 @@ def test_a_file_stands_beside_the_dial_at_its_cost(compare, by_hand):
         assert setting["samples"][1]["psnr"] == pytest.approx(reference.psnr(exact, picture), abs=0.01)
     stages = [dial[f"{name}_seconds"] for name in measure.STAGES]
     assert min(stages) > 0 and sum(stages) < dial["seconds"]
+
+
+@pytest.mark.slow
+def test_each_request_of_a_file_has_its_own_pictures_steps_and_seed(cli):
+    Path("inputs").mkdir()
+    Image.new("RGB", (32, 32), "red").save("inputs/red.png")
+    Image.new("L", (32, 32), "white").save("inputs/all.png")
+    files = {"image": "red.png", "mask_image": "all.png", "strength": 1}
+    lines = [files | {"prompt": "a red boot", "num_inference_steps": 4}, files | {"prompt": "a bag", "seed": 3}]
+    Path("inputs/requests.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = ("--requests", "inputs/requests.jsonl", "--steps", 6, "--speedup", 2, "--seed", 7)
+    assert cli("compare", loading.DEMO, *TINY, *flags).status == 0
+    found = figures(Path("cache_dit_report"))
+    assert (found["pipeline"], found["seeds"]) == ("FluxInpaintPipeline", [7, 3])
+    calls = {name: [sample["calls"] for sample in row["samples"]] for name, row in found["settings"].items()}
+    assert calls == {"uncached": [4, 6], "2x cached": [2, 3], "2x fewer steps": [2, 3]}
+
+
+@pytest.mark.slow
+def test_the_whole_of_a_file_is_measured_and_checked(compare, by_hand):
+    pytest.importorskip("torchao")
+    Path("int8.yaml").write_text("quantize_config: {quant_type: int8_weight_only}")
+    done = compare("--steps", 4, "--config", "int8.yaml", "--min-psnr", 99, "--check")
+    row = figures(Path("out"))["settings"]["int8.yaml"]
+    assert row["work_speedup"] == 1 and 20 < row["psnr"] < 99
+    assert "int8_weight_only" in done.out and "int8_weight_only" in Path("out/index.html").read_text(encoding="utf-8")
+    assert done.status == 1 and "missed by int8.yaml, 2x cached" in done.err
+
+
+@pytest.mark.slow
+def test_check_judges_only_the_settings_that_were_named(cli):
+    Path("exact.yaml").write_text("speedup: 1")
+    flags = (loading.DEMO, *TINY, "--prompts", "prompts.txt", "--steps", 2, "--min-psnr", 99, "--check")
+    assert cli("compare", *flags, "--config", "exact.yaml").status == 0
+    assert cli("compare", *flags).status == 1
+
+
+@pytest.mark.slow
+def test_tune_saves_a_file_that_compare_finds_to_hold(cli):
+    flags = (loading.DEMO, *TINY, "--prompts", "prompts.txt", "--steps", 8, "--min-psnr", 25)
+    done = cli("tune", *flags, "--out", "new/fast.yaml", "--no-compile", "--quantize", "none", "--attention", "none")
+    assert done.status == 0 and "load_configs('new/fast.yaml')" in done.out
+    assert str(loading.DEMO) in Path("new/fast.yaml").read_text()
+    assert cli("compare", *flags, "--config", "new/fast.yaml", "--speedup", 1, "--check").status == 0
+    row = figures(Path("cache_dit_report"))["settings"]["new/fast.yaml"]
+    assert row["work_speedup"] > 1 and f"(worst {row['worst_psnr']:.1f})" in done.out
 
 
 @pytest.mark.slow
@@ -208,20 +254,22 @@ def test_a_lora_and_compilation_hold_for_every_setting(compare, monkeypatch):
     width = pipe.transformer.inner_dim
     weights = {f"{layer}.lora_A.weight": torch.randn(2, width), f"{layer}.lora_B.weight": torch.randn(width, 2) / 9}
     save_file(weights, "style.safetensors")
-    graphs, made, compile_module = [], [], torch.nn.Module.compile
+    graphs, made, compile_function = [], [], torch.compile
 
     def backend(graph, _):
         return lambda *args: graphs.append(graph) or graph(*args)
 
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda self: compile_module(self, backend=backend))
-    on_generation(monkeypatch, 2, made.append)
+    monkeypatch.setattr(
+        torch, "compile", lambda *args, **given: compile_function(*args, **given | {"backend": backend})
+    )
+    on_generation(monkeypatch, 1, made.append)
     assert compare("--lora", "style.safetensors=0.5", "--compile", "--steps", 4).status == 0
     found = figures(Path("out"))
     assert (found["loras"], found["compiled"]) == ([["style.safetensors", 0.5]], True) and graphs
 
     def picture():
         call = {"prompt": found["prompts"][0], "height": 32, "width": 32, "max_sequence_length": 8}
-        return measure.generate(pipe, call | {"num_inference_steps": 4}, 0).pixels
+        return measure.generate(pipe, SeededRequest(call, 0).with_steps(4)).pixels
 
     first = made[0].pixels
     plain = picture()

@@ -32,6 +32,8 @@ def test_it_describes_a_clean_install(cli):
     assert (found["cache_dit"], found["diffusers"]) == (cache_dit.__version__, diffusers.__version__)
     assert found["default"].startswith(loading.choose_device().type)
     assert "Warning" not in done.out
+    assert "compile" in found and "native" in found["attention_backend"]
+    assert ("int8_weight_only" in found["quantize_config"]) == (found["torchao"] != "not installed")
 
 
 @pytest.mark.skipif(not compat._is_diffusers_parallelism_available(), reason="this diffusers has no resolver")

@@ -1,7 +1,6 @@
 """Each mistake gets one line that names it, before any weights are loaded."""
 
 import http.server
-import json
 import sys
 import threading
 from pathlib import Path
@@ -51,6 +50,8 @@ def no_loading(monkeypatch):
         ("--lora loras/missing.safetensors", "missing.safetensors"),
         ("--lora prompts.txt", "not a .safetensors file"),
         ("--lora .=strong", "scale must be a number"),
+        ("--check", "needs --min-psnr"),
+        ("--requests prompts.txt", "line 1 of prompts.txt"),
         ("--out prompts.txt", "--out prompts.txt"),
     ],
 )
@@ -161,10 +162,53 @@ def test_a_missing_extra_says_what_to_install(compare, no_loading, monkeypatch):
     assert "pip install '.[compare]'" in compare().refusal
 
 
-def test_a_missing_input_picture(cli, no_loading, copy_of_demo):
-    index = copy_of_demo / "model_index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": "FluxImg2ImgPipeline"}))
-    assert "cat.png" in cli("compare", "model", "--prompts", "prompts.txt", "--set", "image=cat.png").refusal
+def test_a_missing_input_picture(compare, no_loading):
+    assert "cannot open --set image=cat.png" in compare("--set", "image=cat.png").refusal
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ('{"prompt": "a boot",}', "not one JSON object"),
+        ('["a boot"]', "not one JSON object"),
+        ('{"prompt": "a boot", "prompt": "a bag"}', "given 2 times"),
+        ('{"prompt": "a boot", "Height": 32}', "did you mean 'height'"),
+        ('{"prompt": "a boot", "guidance_scale": "3,5"}', "'3,5'"),
+        ('{"prompt": "a boot", "seed": -1}', "seed"),
+        ('{"prompt": "a boot", "image": "cat.png"}', "cat.png"),
+        ('{"prompt": "a boot", "output_type": "pil"}', "not allowed"),
+        ('{"seed": 1}', "needs 'prompt'"),
+    ],
+)
+@pytest.mark.parametrize("command", ["compare", "tune"])
+def test_a_bad_request_is_named_by_its_line(cli, no_loading, command, line, said):
+    Path("r.jsonl").write_text(f'{{"prompt": "a bag"}}\n\n{line}\n')
+    refusal = cli(command, loading.DEMO, "--requests", "r.jsonl", "--min-psnr", 30).refusal
+    assert said in refusal and "line 3 of r.jsonl" in refusal
+
+
+@pytest.mark.parametrize("text", ["{}\n{}\n", "\ufeff{}\r\n{}\r\n", "\n\n {} \n \t\n{}"])
+def test_how_a_request_file_was_saved_changes_nothing(tmp_path, text):
+    lines = ['{"prompt": "a café at\u2028night", "image": "a.png"}', '{"ip_adapter_image": ["in/b.png"], "seed": 2}']
+    (tmp_path / "r").write_bytes(text.format(*lines).encode())
+    assert list(arguments.parse(["tune", "model", "--requests", str(tmp_path / "r")]).requests.values()) == [
+        {"prompt": "a café at\u2028night", "image": tmp_path / "a.png"},
+        {"ip_adapter_image": [tmp_path / "in/b.png"], "seed": 2},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("", "needs a floor"),
+        ("--min-psnr high", "'high'"),
+        ("--min-psnr 30 --out .", "is a folder"),
+        ("--min-psnr 30 --out prompts.txt/fast.yaml", "cannot write"),
+        ("--min-psnr 30 --calibrate --speedup 2", "--calibrate"),
+    ],
+)
+def test_a_bad_flag_of_tune(cli, no_loading, flags, said):
+    assert said in cli("tune", loading.DEMO, "--prompts", "prompts.txt", *flags.split()).refusal
 
 
 def test_pickled_weights_are_not_loaded(cli, copy_of_demo):
@@ -179,5 +223,6 @@ def test_pickled_weights_are_not_loaded(cli, copy_of_demo):
 def test_a_value_that_the_pipeline_refuses_ends_in_one_line(compare):
     done = compare("--set", "max_sequence_length=9999")
     assert done.status == 2
-    assert done.err.splitlines()[-1].startswith("cache-dit: error: FluxPipeline failed: ValueError: `max_sequence_len")
+    assert done.err.splitlines()[-1].startswith("cache-dit: error: FluxPipeline failed: ValueError: ")
+    assert "requests[0]: ValueError: `max_sequence_length`" in done.err
     assert list(Path("out").iterdir()) == []

@@ -13,8 +13,10 @@ import pytest
 import torch
 from PIL import Image
 
-from cache_dit.cli import main, pictures
-from cache_dit.cli.results import Comparison, Kind, Sample, Setting
+from cache_dit.cli import main
+from cache_dit.tuning import report
+from cache_dit.tuning.compare import Comparison
+from cache_dit.tuning.results import Result, Sample
 from tests.cli.support import figures, save_wan
 
 MARKUP = '<b id="mine">a "red" boot</b> & {{ 6 * 7 }} </script> $x_1$ 靴'
@@ -81,19 +83,19 @@ def test_a_browser_opens_the_viewer_and_plays_the_video(video, tmp_path):
 
 def test_a_picture_is_lossless_and_its_difference_is_taken_before_rounding():
     exact = torch.randint(255, (2, 1, 3, 200, 100), generator=torch.Generator().manual_seed(0)) / 255
-    made = pictures.encode(exact + 0.001, exact)
-    assert (made.width, made.height) == (200, 200)
-    assert decoded(made.frames[0]).tobytes() == pictures.to_image(torch.cat(list(exact[:, 0]), -1)).tobytes()
-    assert decoded(made.differences[0]).tobytes() != decoded(pictures.encode(exact, exact).differences[0]).tobytes()
+    made = report.encode(exact + 0.001, exact)
+    assert (made["width"], made["height"]) == (200, 200)
+    assert decoded(made["frames"][0]).tobytes() == report.to_image(torch.cat(list(exact[:, 0]), -1)).tobytes()
+    assert decoded(made["differences"][0]).tobytes() != decoded(report.encode(exact, exact)["differences"][0]).tobytes()
 
 
 def test_a_batch_too_wide_for_the_format_is_shrunk():
-    assert decoded(pictures.encode(torch.zeros(17, 1, 3, 4, 1024), None).frames[0]).width == pictures.WEBP_SIDE
+    assert decoded(report.encode(torch.zeros(17, 1, 3, 4, 1024), None)["frames"][0]).width == report.WEBP_SIDE
 
 
 @pytest.mark.slow
 def test_a_full_page_keeps_the_figures_of_later_prompts(compare, monkeypatch):
-    monkeypatch.setattr(pictures, "MOST_BYTES", 1)
+    monkeypatch.setattr(report, "MOST_BYTES", 1)
     compare("--steps", 4)
     _, first, second = page(Path("out")).split('class="card result"')
     assert (first.count("<img"), second.count("<img"), second.count(" dB")) == (5, 0, 2)
@@ -101,14 +103,18 @@ def test_a_full_page_keeps_the_figures_of_later_prompts(compare, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("least", "fastest"), [(20, "4x cached"), (29, "4x cached"), (30, "2x cached"), (45, "uncached"), (None, None)]
+    ("least", "fastest"), [(20, "4x cached"), (29, "4x cached"), (30, "int8"), (35, "2x cached"), (45, "uncached")]
 )
 def test_the_fastest_setting_must_hold_on_its_worst_prompt(least, fastest):
-    def setting(name, calls, *scores):
-        samples = [Sample(calls, {}, calls, calls, 0, 0, {"psnr": psnr} if psnr else {}, None) for psnr in scores]
-        return Setting(name, Kind.CACHED, 8, samples=samples)
+    uncached = Sample(0, 8, {}, 8, 8, 0, 0)
 
-    settings = [setting("uncached", 8, None, None), setting("1x cached", 8, 100, 100), setting("2x cached", 4, 50, 40)]
-    settings += [setting("2 steps", 2, 25, 25), setting("4x cached", 2, 60, 29)]
-    comparison = Comparison("model", "Pipeline", {}, "cpu", "float32", {}, ["a", "b"], [0, 1], least, settings)
-    assert comparison.figures()["fastest"] == fastest
+    def result(name, work, seconds, *scores, **settings):
+        samples = [Sample(0, seconds, {}, work, work, 0, 0, {"psnr": psnr}, uncached=uncached) for psnr in scores]
+        return Result(settings, name, samples=samples)
+
+    rows = [result("1x cached", 8, 7, 100, 100), result("2x cached", 4, 4, 50, 40), result("2 steps", 2, 1, 25, 25)]
+    rows += [result("4x cached", 2, 2, 60, 29), result("int8", 8, 3, 31, 31, quantize_config="int8_per_row")]
+    rows += [result("slow", 8, 9, 99, 99, compile=True), result("failed", 1, 1)]
+    comparison = Comparison.__new__(Comparison)
+    comparison[:], comparison.uncached = rows, Result({}, "uncached", samples=[uncached])
+    assert comparison.fastest(least).name == fastest

@@ -10,6 +10,11 @@ Metric = Callable[[torch.Tensor, torch.Tensor], float]
 IDENTICAL = 100.0  # dB; JSON has no infinity
 
 
+def chosen(lpips: bool) -> dict[str, Metric]:
+    """Those of a comparison."""
+    return {"psnr": psnr, "ssim": ssim} | ({"lpips": load_lpips()} if lpips else {})
+
+
 def psnr(a: torch.Tensor, b: torch.Tensor) -> float:
     """In dB, from the mean squared error over everything given."""
     error = _mean_over_frames(lambda x, y: (x.double() - y.double()).square(), a, b)
@@ -39,7 +44,10 @@ def ssim(a: torch.Tensor, b: torch.Tensor) -> float:
 
 def load_lpips() -> Metric:
     """LPIPS (Zhang et al. 2018) with AlexNet, averaged over frames. It runs on the CPU, outside the peak memory."""
-    import lpips
+    try:
+        import lpips
+    except ImportError as error:
+        raise ImportError("LPIPS is not installed; in the project's folder, run: pip install '.[lpips]'") from error
 
     network = lpips.LPIPS(net="alex", verbose=False).requires_grad_(False)
     return lambda a, b: _mean_over_frames(lambda x, y: network(x[None], y[None], normalize=True), a, b).item()

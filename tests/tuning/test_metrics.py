@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy.ndimage import gaussian_filter
 
-from cache_dit.cli import metrics
+from cache_dit.tuning import metrics
 
 
 def pair(*shape):
