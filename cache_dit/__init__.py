@@ -38,6 +38,8 @@ from cache_dit.models.paths import find_submodules
 from cache_dit.models.registry import register
 from cache_dit.optimize import QuantizeBackend, QuantizeConfig, quantize
 from cache_dit.parallel import ParallelismBackend, ParallelismConfig, disable_parallelism, enable_parallelism
+from cache_dit.tuning.compare import compare
+from cache_dit.tuning.tune import tune
 
 __version__ = "2.1.0"
 version_tuple = tuple(map(int, __version__.split(".")[:3]))
@@ -49,6 +51,7 @@ __all__ = [  # noqa: RUF022
     "enable_cache", "disable_cache", "override", "reset", "summary", "CacheStats", "calibrate", "Plan",
     "LayerCacheConfig", "enable_parallelism", "disable_parallelism", "ParallelismBackend", "ParallelismConfig",
     "wrap_sampler", "wrap_scheduler", "register", "find_submodules", "quantize", "QuantizeConfig", "QuantizeBackend",
+    "compare", "tune",
     # The block cache, and the rest of cache-dit 1.5.3's names.
     "BasicCacheConfig", "DBCacheConfig", "DBPruneConfig", "CacheType", "NONE", "DBCache", "DBPrune", "cache_type",
     "CalibratorConfig", "DMDCalibratorConfig", "FoCaCalibratorConfig", "TaylorSeerCalibratorConfig", "ParamsModifier",

@@ -21,6 +21,7 @@ from benchmarks.fidelity import sweep
 from benchmarks.models import reference
 from cache_dit.cli import arguments, loading
 from cache_dit.cli.errors import CommandError
+from cache_dit.tuning import runner
 
 MARKS = (2, 3, 4)
 PROMPTS = ["a lighthouse in a storm", "a portrait of an old sailor", "a street market at night", "a fox in the snow"]
@@ -156,7 +157,7 @@ def main():
         job |= {"model": model, "set": dict(args.set), "device": str(device), "dtype": dtype}
         if results.get(model, {}).get("job") != json.loads(json.dumps(job)):
             results[model] = {"job": job, "points": {}}
-        results[model] |= {"hardware": loading.device_name(device), "versions": loading.versions("torch", "diffusers")}
+        results[model] |= {"hardware": runner.device_name(device), "versions": runner.versions("torch", "diffusers")}
         for python, theirs in ((sys.executable, False), (args.peer, True)):
             if python and (methods := [method for method in args.methods if (method == "cache-dit") == theirs]):
                 points = run(python, job | {"methods": methods})
