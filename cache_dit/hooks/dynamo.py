@@ -70,6 +70,11 @@ def failures() -> tuple[type[Exception], ...]:
     return errors.TorchDynamoException, getattr(errors, "FailOnRecompileLimitHit", errors.TorchDynamoException)
 
 
+def would_skip() -> bool:
+    """Under a dispatch mode, such as a FLOP counter, Dynamo compiles nothing, and never tries that code again."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def uses_cuda_graphs() -> bool:
     """Whether Inductor's global settings ask for CUDA graphs."""
     return bool(sys.modules.get("torch._inductor.config") and torch._inductor.config.triton.cudagraphs)
@@ -89,7 +94,7 @@ def block_settings(fullgraph: bool, quantized: bool) -> Iterator[None]:
         settings += [(inductor, f"coordinate_descent_{name}", True) for name in ("tuning", "check_all_directions")]
     # Older releases share the flags between threads. Only the thread that changed one puts it back.
     changes = [(owner, name, old, new) for owner, name, new in settings if (old := getattr(owner, name)) != new]
-    count = _swap_count(1 if fullgraph else -1)  # running no graph, as under a FLOP counter, is no error here
+    count = _swap_count(1 if fullgraph else -1)  # running no graph, as where compilation is disabled, is no error here
     try:
         for owner, name, _, new in changes:
             setattr(owner, name, new)

@@ -93,6 +93,9 @@ def temporarily(
     with ExitStack() as stack:
         compilers = {model: state.compiler for model, state in states.items()}
         stack.callback(_install, compilers, {model: state.backend for model, state in states.items()})
+        for state in states.values():  # a warning that is given inside is not used up
+            stack.callback(setattr, state.notes, "codes", state.notes.codes)
+            state.notes.codes = {}
         for job in changes.jobs:
             stack.enter_context(job.temporarily())
         changes.install()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -86,7 +87,7 @@ class BackendChoice:
         lists = any(isinstance(value, list) and len(value) > 1 for value in call.arguments.values())
         self.may_mask |= lists or any(conventions.matches("mask", key) for path in tensors for key in path)
         first = next(iter(tensors.values()), torch.empty(0))
-        situation = first.device, first.dtype, self.may_mask, id(parallel)
+        situation = first.device, first.dtype, self.may_mask, parallel and weakref.ref(parallel)
         if situation == self.chosen_for:
             return
         self._use(DEFAULT)

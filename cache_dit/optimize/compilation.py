@@ -101,10 +101,6 @@ class BlockCompiler:
     def _first_level(self, module: Module, parts: list[Module]) -> int:
         """Offloading wraps `forward` in code that moves weights, which has to stay outside any graph."""
         wrapped = any("forward" in vars(part) for part in parts)
-        if wrapped and any(weight.is_meta for weight in module.parameters()):
-            text = "compile has no effect under sequential offload, which torch cannot trace; use group offload."
-            self.notes.warn_once("not_compiled", text)
-            return _EAGER
         if (wrapped or hooks.attached(module, hooks.HookOrder.WEIGHTS)) and uses_cuda_graphs(self.options):
             self.notes.warn_once(
                 "cuda_graphs",
@@ -124,7 +120,7 @@ class _Graph:
     def __call__(self, *args: object, **kwargs: object) -> object:
         module = self.module()
         assert module is not None
-        if torch.compiler.is_compiling() or (self.compiler.gpu_only and not _on_gpu((args, kwargs))):
+        if torch.compiler.is_compiling() or dynamo.would_skip() or (self.compiler.gpu_only and not _on_gpu(args)):
             return internals.plain_call(module)(*args, **kwargs)
         args, kwargs = tuple(map(_canonical, args)), {name: _canonical(x) for name, x in kwargs.items()}
         return self.compiler.run(module, args, kwargs)

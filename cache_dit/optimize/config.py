@@ -68,20 +68,7 @@ class QuantizeConfig:
             raise TypeError(f"filter_fn must be a function of a layer and its name; got {self.filter_fn!r:.80}")
         if plan := self.precision_plan:
             self.precision_plan = {key: quant_types.checked(f"precision_plan[{key!r}]", plan[key]) for key in plan}
-        self.by_component()
-
-    def by_component(self) -> dict[str, "QuantizeConfig"]:
-        """The config of each component that is named."""
-        named = self.components_to_quantize or {}
-        changes = named if isinstance(named, dict) else {name: {} for name in named}
-        for name, own in changes.items():
-            if not isinstance(own or {}, Mapping):
-                raise TypeError(f"components_to_quantize[{name!r}] must be a dict of fields; got {own!r:.80}")
-            checks.known(f"key in components_to_quantize[{name!r}]", own or {}, self.as_dict(), ValueError)
-        return {
-            name: dataclasses.replace(self, **{**(own or {}), "components_to_quantize": None})
-            for name, own in changes.items()
-        }
+        by_component(self)
 
     def as_dict(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
@@ -106,6 +93,17 @@ def config_of(setting: object) -> QuantizeConfig:
     return QuantizeConfig(quant_type=quant_types.checked("quantize_config", setting))
 
 
-def _check_names(name: str, value: Any, kinds: tuple[type, ...]) -> None:
+def by_component(config: QuantizeConfig) -> dict[str, QuantizeConfig]:
+    """The config of each component that `components_to_quantize` names."""
+    named, configs = config.components_to_quantize or {}, {}
+    for name in named:
+        own = (named[name] or {}) if isinstance(named, dict) else {}
+        if not isinstance(own, Mapping):
+            raise TypeError(f"components_to_quantize[{name!r}] must be a dict of fields; got {own!r:.80}")
+        configs[name] = config_of({**config.as_dict(), **own, "components_to_quantize": None})
+    return configs
+
+
+def _check_names(name: str, value: object, kinds: tuple[type, ...]) -> None:
     if value is not None and not (isinstance(value, kinds) and all(isinstance(x, str) and x for x in value)):  # type: ignore[attr-defined]
         raise TypeError(f"{name} must be a {kinds[0].__name__} of names; got {value!r:.80}")

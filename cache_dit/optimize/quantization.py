@@ -15,7 +15,7 @@ from cache_dit import checks, hooks, trees
 from cache_dit.logger import show
 from cache_dit.models import conventions, internals, pipelines
 from cache_dit.optimize import compilation, outliers, quant_types
-from cache_dit.optimize.config import QuantizeConfig
+from cache_dit.optimize.config import QuantizeConfig, by_component
 from cache_dit.optimize.quant_types import TYPES, name_of
 from cache_dit.optimize.state import set_check, state_of
 from cache_dit.optimize.trial import first_line
@@ -94,7 +94,7 @@ class Quantization:
 def jobs(target: object, config: QuantizeConfig) -> list[Quantization]:
     """One for each model that `config` names, unless it has been quantised in this very way."""
     quant_types.torchao()
-    models, configs = pipelines.denoisers(target), config.by_component()
+    models, configs = pipelines.denoisers(target), by_component(config)
     if configs:
         models = pipelines.components(target) if pipelines.is_pipeline(target) else models
         checks.known("component in components_to_quantize", configs, models, ValueError)

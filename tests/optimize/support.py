@@ -1,9 +1,23 @@
 """What the tests of compilation, quantisation and attention share."""
 
+import accelerate
 import torch
 
 from benchmarks.models import reference
 from tests.support.cases import load
+
+CPU = torch.device("cpu")
+LAYOUTS = {
+    "ulysses": {"ulysses_size": 2},
+    "ring": {"ring_size": 2},
+    "cfg": {"cfg_size": 2},
+    "shard_weights": {"ulysses_size": 2, "shard_weights": True},
+}
+OFFLOADS = {
+    "model": lambda pipe: pipe.enable_model_cpu_offload(device="cpu"),
+    "sequential": lambda pipe: accelerate.cpu_offload(pipe.transformer, CPU),  # the pipeline's method needs a GPU
+    "group": lambda pipe: pipe.transformer.enable_group_offload(CPU, num_blocks_per_group=1),
+}
 
 
 class Graphs:

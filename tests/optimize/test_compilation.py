@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import cache_dit
 from cache_dit import hooks, optimize
 from cache_dit.optimize import compilation
-from tests.optimize.support import Graphs, close, codes, load_lora, picture, short
+from tests.optimize.support import OFFLOADS, Graphs, close, codes, load_lora, picture, short
 from tests.support.cases import build
 from tests.workflows import scenes
 
@@ -125,26 +125,15 @@ def test_bad_arguments_and_flop_counters_do_not_end_compilation(caplog):
 
 @slow
 @pytest.mark.parametrize(
-    ("offload", "compile_first"),
-    [("model", True), ("block_level", True), ("block_level", False), ("leaf_level", False)],
+    ("offload", "compile_first"), [("model", True), ("group", True), ("group", False), ("sequential", False)]
 )
 def test_offload(offload, compile_first, caplog):
-    pipe = short("pixart")
+    pipe = short()
+    del pipe.transformer.transformer_blocks[:]
     expected, graphs = picture(pipe), compiled(pipe) if compile_first else None
-    if offload == "model":
-        pipe.enable_model_cpu_offload(device="cpu")
-    elif hasattr(pipe.transformer, "enable_group_offload"):
-        pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type=offload, num_blocks_per_group=1)
+    OFFLOADS[offload](pipe)
     graphs = graphs or compiled(pipe)
     assert close(picture(pipe), expected) and graphs.runs >= 4 and codes(caplog) == []
-
-
-def test_sequential_offload_runs_eagerly_and_says_so(caplog):
-    pipe = short()
-    expected = picture(pipe)
-    optimize.prepare(pipe, compile=True)()
-    pipe.enable_sequential_cpu_offload(device="cpu")
-    assert torch.equal(picture(pipe), expected) and codes(caplog) == ["not_compiled"]
 
 
 @slow

@@ -10,7 +10,7 @@ from torch import nn
 from benchmarks.models import reference
 from cache_dit import optimize
 from cache_dit.optimize import QuantizeConfig, quant_types
-from tests.optimize.support import close, codes, load_lora, picture, short
+from tests.optimize.support import OFFLOADS, close, codes, load_lora, picture, short
 from tests.workflows import scenes
 
 ao = pytest.importorskip("torchao.quantization")
@@ -178,7 +178,7 @@ def test_temporarily_restores_the_very_weights():
         assert not torch.equal(picture(pipe), expected)
         raise KeyError
     assert all(a is b for a, b in zip(weights, pipe.transformer.parameters(), strict=True))
-    assert torch.equal(picture(pipe), expected) and optimize.applied(pipe) == {}
+    assert torch.equal(picture(pipe), expected) and optimize.applied(pipe) == optimize.notes(pipe) == {}
 
 
 @pytest.mark.parametrize("lora_first", [True, False])
@@ -190,13 +190,6 @@ def test_lora_in_either_order(lora_first):
     assert not any("lora" in name for name in quantized(pipe.transformer))
     with pytest.raises((ValueError, RuntimeError, NotImplementedError)):  # rather than be lost
         pipe.fuse_lora()
-
-
-OFFLOADS = {
-    "model": lambda pipe: pipe.enable_model_cpu_offload(device="cpu"),
-    "sequential": lambda pipe: pipe.enable_sequential_cpu_offload(device="cpu"),
-    "group": lambda pipe: pipe.transformer.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1),
-}
 
 
 @pytest.mark.parametrize("offload", OFFLOADS)
