@@ -1,49 +1,35 @@
-"""What a skipped step costs at FLUX.1-dev's size: random weights, 1024 x 1024, bf16. It needs a GPU of 40 GB.
+"""A skipped step's cost, and the ladder of speed, at FLUX.1-dev's size: random weights, 1024 x 1024, bf16.
 
-python benchmarks/gpu.py [--peer /path/to/cache-dit-env/bin/python]
+python benchmarks/gpu.py [--peer /path/to/cache-dit-env/bin/python] [--only steps|ladder] [--wan]
 
+The steps need a GPU of 40 GB. The ladder needs 80 GB and torchao; `--wan` adds Wan 14B at 480p.
 It exits with 1 if a target is missed. `--tiny` tries the script itself, on any device, and judges nothing.
 """
 
 import argparse
 import functools
+import gc
 import statistics
 import subprocess
 import sys
-import time
+from pathlib import Path
 
 import diffusers
 import torch
 
+sys.path.append(str(Path(__file__).parents[1]))  # last, so that an installed cache-dit comes before the checkout
+
 import cache_dit
+from benchmarks.cost import wide
+from benchmarks.cost.wide import CUDA, now
 
 STEPS, SPEEDUP = 30, 3
-TINY = {"num_layers": 2, "num_single_layers": 2, "num_attention_heads": 1}
-CUDA = torch.cuda.is_available()
+H100_SECONDS = 1.2  # for FLUX.1-dev's loop, with 10 of 28 steps computed
 
 
-def build(tiny):
-    """The stock pipeline as a function of its callback. It has no encoders and no VAE, so a call is the loop."""
-    with torch.device("meta"):
-        model = diffusers.FluxTransformer2DModel(guidance_embeds=True, **(TINY if tiny else {}))
-    model = model.to(torch.bfloat16).to_empty(device="cuda" if CUDA else "cpu").requires_grad_(False)
-    for weight in model.parameters():
-        weight.normal_(std=0.02)
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-    pipe = diffusers.FluxPipeline(scheduler, None, None, None, None, None, model)
-    pipe.set_progress_bar_config(disable=True)
-    noise = functools.partial(torch.randn, device=model.device, dtype=model.dtype)
-    tokens, side = (8, 64) if tiny else (512, 1024)
-    call = {"prompt_embeds": noise(1, tokens, 4096), "pooled_prompt_embeds": noise(1, 768)}
-    return pipe, functools.partial(
-        pipe, **call, height=side, width=side, num_inference_steps=STEPS, output_type="latent"
-    )
-
-
-def now():
-    if CUDA:
-        torch.cuda.synchronize()
-    return time.perf_counter()
+def build(size):
+    pipe, generate = wide.pipeline(wide.model("flux", size), size)
+    return pipe, functools.partial(generate, num_inference_steps=STEPS)
 
 
 def whole_loop(generate):
@@ -125,10 +111,31 @@ def block_cache(pipe, generate):
     yield f"DBCache's skipped step, cache-dit {cache_dit.__version__}", f"{share:.2%} of a computed one", True
 
 
+def whole_ladder(args):
+    from benchmarks.cost import ladder  # which cache-dit's environment could not import
+
+    size, backend = ("tiny", "eager") if args.tiny else ("full", "inductor")
+    for name, speedup in [("flux", 2.8)] + [("wan", SPEEDUP)] * args.wan:
+        gc.collect()
+        times, first = ladder.rungs(name, size, ladder.best_type(), backend, speedup, repeats=1 + (name == "flux"))
+        yield from ladder.judged(name, times)
+        yield f"{name}: our first generation", f"{first:.1f} s", True
+        if name == "flux" and CUDA and "H100" in torch.cuda.get_device_name():
+            seconds = times["one call"]
+            yield f"flux: 10 of 28 steps (at most {H100_SECONDS} s)", f"{seconds:.2f} s", seconds <= H100_SECONDS
+
+
 def measurements(args):
+    if args.only != "ladder":
+        yield from steps(args)
+    if args.only != "steps" and not args.block_cache_only:
+        yield from whole_ladder(args)
+
+
+def steps(args):
     if args.peer:  # first, while the GPU is empty
         subprocess.run([args.peer, "-E", __file__, "--block-cache-only", *["--tiny"] * args.tiny], check=True)
-    pipe, generate = build(args.tiny)
+    pipe, generate = build("tiny" if args.tiny else "full")
     yield from block_cache(pipe, generate)
     if args.block_cache_only:
         return
@@ -141,6 +148,8 @@ def measurements(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", metavar="PYTHON", help="the interpreter of an environment with vipshop's cache-dit")
+    parser.add_argument("--only", choices=["steps", "ladder"])
+    parser.add_argument("--wan", action="store_true")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--block-cache-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -150,7 +159,7 @@ def main():
     print(torch.cuda.get_device_name() if CUDA else "cpu", "torch", torch.__version__, flush=True)
     missed = False
     for name, figure, met in measurements(args):
-        print(f"{name:56}{figure}{'' if met or args.tiny else '  MISSED'}", flush=True)
+        print(f"{name:60}{figure}{'' if met or args.tiny else '  MISSED'}", flush=True)
         missed |= not met
     return int(missed and not args.tiny)
 

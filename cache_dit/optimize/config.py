@@ -25,8 +25,8 @@ class QuantizeBackend(str, enum.Enum):
 class QuantizeConfig:
     """Which linear layers get which of torchao's types.
 
-    A layer is left out if its name contains a word of `exclude_layers`, or with a `filter_fn(layer, name)`, if that
-    says no. `regional_quantize` keeps to the repeated blocks, or to the classes in `repeated_blocks`. `precision_plan`
+    A layer is left out if its name contains a word of `exclude_layers`, or if `filter_fn(layer, name)` returns
+    False. `regional_quantize` keeps to the repeated blocks, or to the classes in `repeated_blocks`. `precision_plan`
     maps parts of names to other types. `components_to_quantize` names a pipeline's components, as a list or with
     other fields for each; by default they are its transformers. With `per_tensor_fallback`, a layer whose shape does
     not suit float8_per_block gets float8_per_tensor. `verbose` logs what was done.

@@ -161,7 +161,9 @@ def _layers(model: Module, config: QuantizeConfig) -> Iterator[tuple[str, nn.Lin
         is_output = conventions.matches("output_head", name.partition(".")[0]) or name == "lm_head"
         if layer not in inside and (is_output or (blocks and config.regional_quantize)):
             continue
-        if config.filter_fn(layer, name) if config.filter_fn else not _is_excluded(name, config.exclude_layers or []):
+        if not _is_excluded(name, config.exclude_layers or []) and (
+            not config.filter_fn or config.filter_fn(layer, name)
+        ):
             yield name, layer
 
 

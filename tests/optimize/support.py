@@ -15,7 +15,7 @@ LAYOUTS = {
 }
 OFFLOADS = {
     "model": lambda pipe: pipe.enable_model_cpu_offload(device="cpu"),
-    "sequential": lambda pipe: accelerate.cpu_offload(pipe.transformer, CPU),  # the pipeline's method needs a GPU
+    "sequential": lambda pipe: [accelerate.cpu_offload(model, CPU) for model in (pipe.transformer, pipe.vae)],
     "group": lambda pipe: pipe.transformer.enable_group_offload(CPU, num_blocks_per_group=1),
 }
 

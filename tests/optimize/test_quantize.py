@@ -70,9 +70,7 @@ def test_the_fields_choose_the_layers():
     def names(**fields):
         return quantized(optimize.quantize(short().transformer, QuantizeConfig(quant_type="int8_per_row", **fields)))
 
-    assert names(filter_fn=lambda _, name: name.endswith("0.norm1.linear")) == {
-        "transformer_blocks.0.norm1.linear.weight"
-    }
+    assert names(filter_fn=lambda _, name: name.endswith("0.ff.net.2")) == {"transformer_blocks.0.ff.net.2.weight"}
     assert all(name.startswith("single") for name in names(repeated_blocks=["FluxSingleTransformerBlock"]))
     assert {"attn" in name for name in names(exclude_layers=["attn"])} == {False}
     config = {"quant_type": "int8_per_row", "precision_plan": {"attn.to_k": "float8_weight_only"}}

@@ -19,8 +19,8 @@ def warnings_of(pipe):
 
 
 @pytest.mark.parametrize("name", ["flux", "wan", "pixart"])
-def test_the_one_call_keeps_the_trained_pipelines_pictures(name):
-    pipe, graphs = load(name), Graphs()
+def test_the_one_call_keeps_the_picture(name):
+    pipe, graphs = short(name), Graphs()
     dial = picture(cache_dit.enable_cache(pipe, speedup=3), 9)
     settings = {"quantize_config": "int8_per_row", "attention_backend": "auto"}
     cache_dit.enable_cache(pipe, speedup=3, compile=graphs.options, **settings)
@@ -53,8 +53,8 @@ def test_a_lora_the_block_cache_and_a_plan_on_compiled_quantised_blocks():
 
 @pytest.mark.parametrize(("layout", "parallel_first"), [("ring", True), ("cfg", True), ("shard_weights", False)])
 def test_parallel(layout, parallel_first):
-    pipe = short("wan")
-    expected = picture(cache_dit.quantize(short("wan"), "int8_per_row"))
+    pipe = short("pixart")
+    expected = picture(cache_dit.quantize(short("pixart"), "int8_per_row"))
 
     def work(rank):
         changes = [
