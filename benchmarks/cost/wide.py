@@ -5,6 +5,7 @@ It is also imported in cache-dit's environment, so it uses nothing of ours.
 
 import copy
 import functools
+import itertools
 import time
 
 import diffusers
@@ -100,4 +101,4 @@ def step_seconds(generate, steps):
     ends = []
     watch = {"callback_on_step_end": lambda *_: ends.append(now()) or {}, "callback_on_step_end_tensor_inputs": []}
     generate(num_inference_steps=steps, **watch)
-    return [end - start for start, end in zip(ends, ends[1:], strict=False)]
+    return [end - start for start, end in itertools.pairwise(ends)]

@@ -5,17 +5,17 @@ import math
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch.nn import Module
 
-from cache_dit import checks, hooks, trees
+from cache_dit import checks, hooks, parallel, trees
 from cache_dit.hooks import Call, HookOrder
 from cache_dit.models import conventions, internals
 from cache_dit.optimize import compilation, kernels, outliers, trial
 from cache_dit.optimize.kernels import AttentionSample
 from cache_dit.optimize.state import set_check, state_of
+from cache_dit.parallel.comm.group import RankGroup
 
 AUTO, DEFAULT = "auto", "native"
 _ALIASES = {"_sdpa_cudnn": "_native_cudnn", "sage3": "sage_blackwell_hub"}  # cache-dit's names
@@ -82,16 +82,16 @@ class BackendChoice:
     def _choose(self, call: Call) -> None:
         """Time the backends on the first block's attentions. Only what may rule the winner out repeats that."""
         model, tensors = call.target, trees.tensors(call.arguments)
-        parallel: Any = hooks.attached(model, HookOrder.PARALLEL)
+        sharded = hooks.attached(model, HookOrder.PARALLEL)
         # A model makes a mask from an argument that is one, or from a list of prompts whose lengths may differ.
         lists = any(isinstance(value, list) and len(value) > 1 for value in call.arguments.values())
         self.may_mask |= lists or any(conventions.matches("mask", key) for path in tensors for key in path)
         first = next(iter(tensors.values()), torch.empty(0))
-        situation = first.device, first.dtype, self.may_mask, parallel and weakref.ref(parallel)
+        situation = first.device, first.dtype, self.may_mask, sharded and weakref.ref(sharded)
         if situation == self.chosen_for:
             return
         self._use(DEFAULT)
-        names = [name for name in kernels.exact_backends() if _suits_parallelism(model, parallel, name)]
+        names = _candidates(model)
         seconds = dict.fromkeys(names, 0.0)
 
         def see(sample: AttentionSample) -> None:
@@ -107,8 +107,8 @@ class BackendChoice:
             seconds = dict.fromkeys(names, math.inf)
             text = f"{type(model).__name__} keeps the default attention backend, as none could be timed ({failure})."
             state_of(model).notes.warn_once("trial_failed", text)
-        if parallel:
-            seconds = _slowest_of_ranks(parallel, seconds)
+        if sharded:
+            seconds = _slowest_of_ranks(sharded.group, seconds)  # type: ignore[attr-defined]
         best = min(seconds, key=seconds.__getitem__)
         self._use(best if seconds[best] * _LEAST_GAIN < seconds[DEFAULT] else DEFAULT)
         self.chosen_for = situation
@@ -147,12 +147,11 @@ def _check_named(model: Module, name: str) -> None:
             f"attention_backend={name!r} needs a model of diffusers 0.35 or later;"
             f" this {type(model).__name__} has no set_attention_backend"
         )
-    if not _suits_parallelism(model, None, name):
-        raise ValueError(f"attention_backend={name!r} does not work with diffusers' own context parallelism")
     try:
         internals.load_attention_backend(name)
     except RuntimeError as error:
         raise ValueError(f"attention_backend={name!r} cannot be used: {error}") from None
+    _check_parallelism(model, name)
 
 
 def _blocks(model: Module) -> list[Module]:
@@ -166,19 +165,25 @@ def _watch(see: Callable[[AttentionSample], None], call: Call) -> object:
         return call()
 
 
-def _suits_parallelism(model: Module, parallel: Any, name: str) -> bool:
-    """Ring attention needs each query's log-sum-exp, which only torch's own kernels are sure to give."""
-    config = parallel and parallel.config
-    native = getattr(model, internals.PARALLEL_CONFIG, None) is not None or (config and config.backend == "native")
-    if name == DEFAULT or not (native or config):
-        return True
-    if native and not internals.supports_context_parallel(name):
-        return False
-    return not (config and (config.ring_size or 1) > 1) or name.startswith("_native")
+def _check_parallelism(model: Module, name: str) -> None:
+    config = parallel.config_of(model)
+    ours = config is not None and config.backend is parallel.ParallelismBackend.NATIVE
+    if (ours or getattr(model, internals.PARALLEL_CONFIG, None)) and not internals.supports_context_parallel(name):
+        raise ValueError(f"attention_backend={name!r} does not work with diffusers' own context parallelism")
+    parallel.check_attention_backend(model, name)
 
 
-def _slowest_of_ranks(parallel: Any, seconds: dict[str, float]) -> dict[str, float]:
+def _candidates(model: Module) -> list[str]:
+    names = [DEFAULT]
+    for name in kernels.exact_backends():
+        with suppress(ValueError):
+            _check_parallelism(model, name)
+            names += [name] * (name != DEFAULT)
+    return names
+
+
+def _slowest_of_ranks(group: RankGroup, seconds: dict[str, float]) -> dict[str, float]:
     """The ranks must agree. Each gives a time for every backend that diffusers knows, installed there or not."""
     names = list(kernels.table())
-    mine = torch.tensor([seconds.get(name, math.inf) for name in names], device=parallel.group.device)
-    return dict(zip(names, parallel.group.all_gather(mine).view(-1, len(names)).amax(0).tolist(), strict=True))
+    mine = torch.tensor([seconds.get(name, math.inf) for name in names], device=group.device)
+    return dict(zip(names, group.all_gather(mine).view(-1, len(names)).amax(0).tolist(), strict=True))

@@ -29,14 +29,17 @@ def options_of(setting: object) -> Options | None:
         raise TypeError(f"compile must be True, False or a dict of torch.compile's keywords; got {setting!r:.80}")
     checks.known("keyword in compile", setting, list(inspect.signature(torch.compile).parameters)[1:], ValueError)
     try:
-        dynamo.compiled_call(**setting)
+        internals.compiled_call(**setting)
     except (RuntimeError, TypeError, AttributeError) as error:
         raise ValueError(f"compile={dict(setting)!r:.80} is refused by torch.compile: {first_line(error)}") from None
     return dict(setting)
 
 
 def repeated_blocks(model: Module) -> list[Module]:
-    """The blocks that the caches find, and those that the class declares. Of two that are nested, the inner one."""
+    """The blocks that the caches find, and the other kinds that the class declares. Of nested ones, the inner.
+
+    A side stack of the same kind has other shapes, which would cost the main blocks their graph for fixed shapes.
+    """
     names = internals.repeated_blocks(model)
     declared = [part for part in trees.submodules(model) if type(part).__name__ in names]
     try:
@@ -45,7 +48,8 @@ def repeated_blocks(model: Module) -> list[Module]:
         if not declared:
             raise
         found = []
-    both = dict.fromkeys(found + declared)
+    kinds = set(map(type, found))
+    both = dict.fromkeys(found + [block for block in declared if type(block) not in kinds])
     return [block for block in both if not any(part in both for part in trees.submodules(block)[1:])]
 
 
@@ -73,7 +77,7 @@ class BlockCompiler:
     def __init__(self, modules: list[Module], options: Options, notes: Notes, gpu_only: bool = False) -> None:
         self.options, self.notes, self.gpu_only = options, notes, gpu_only
         self.graphs = [_Graph(module, self) for module in modules]
-        self.calls = [dynamo.compiled_call(**options | {"fullgraph": whole}) for whole in (True, False)]
+        self.calls = [internals.compiled_call(**options | {"fullgraph": whole}) for whole in (True, False)]
         self.levels: dict[type, int] = {}
 
     def run(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
@@ -86,7 +90,7 @@ class BlockCompiler:
                 with dynamo.block_settings(level == _WHOLE, any(map(_has_quantized_weight, parts))):
                     output = self.calls[level](module, *args, **kwargs)
                 break
-            except dynamo.failures() as error:
+            except internals.compile_errors() as error:
                 failure, level = first_line(error), level + 1
         else:
             output = internals.plain_call(module)(*args, **kwargs)
@@ -120,7 +124,8 @@ class _Graph:
     def __call__(self, *args: object, **kwargs: object) -> object:
         module = self.module()
         assert module is not None
-        if torch.compiler.is_compiling() or dynamo.would_skip() or (self.compiler.gpu_only and not _on_gpu(args)):
+        eager = torch.compiler.is_compiling() or internals.in_dispatch_mode()  # the first is the user's own graph
+        if eager or (self.compiler.gpu_only and not _on_gpu((args, kwargs))):
             return internals.plain_call(module)(*args, **kwargs)
         args, kwargs = tuple(map(_canonical, args)), {name: _canonical(x) for name, x in kwargs.items()}
         return self.compiler.run(module, args, kwargs)

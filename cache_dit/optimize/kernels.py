@@ -14,8 +14,7 @@ from cache_dit.models import internals
 from cache_dit.optimize import outliers
 
 _DISPATCH = "diffusers.models.attention_dispatch"
-_STORE_SCORES = ("_native_math", "flex")  # uncompiled, these hold a score for every query and key
-_MOST_SCORES = 2**28
+_MOST_SCORES = 2**28  # for the math kernel, which holds one for every query and key
 
 
 def table() -> dict[str, object]:
@@ -30,10 +29,10 @@ def is_lossy(name: str) -> bool:
 
 
 def exact_backends() -> list[str]:
-    """Those whose packages are installed, but for the ones that would fetch a kernel from the Hub."""
+    """Those whose packages are installed, but for any that fetches a kernel from the Hub or has to compile one."""
     found = []
     for name in table():
-        if not is_lossy(name) and "hub" not in name:
+        if not is_lossy(name) and "hub" not in name and name != "flex":
             with suppress(RuntimeError):
                 internals.load_attention_backend(name)
                 found.append(name)
@@ -66,7 +65,7 @@ class AttentionSample:
 
     def seconds(self, name: str, may_mask: bool) -> float:
         """The best of a few runs, or infinity if the backend fails here or is not as exact as the default."""
-        if name in _STORE_SCORES and self.query[..., 0].numel() * self.key.shape[2] > _MOST_SCORES:
+        if name == "_native_math" and self.query[..., 0].numel() * self.key.shape[2] > _MOST_SCORES:
             return math.inf
         try:
             if not self._agrees(name) or (may_mask and not self._masked()._agrees(name)):

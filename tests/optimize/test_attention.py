@@ -37,7 +37,7 @@ def install(monkeypatch):
         monkeypatch.setitem(internals.attention_backends(), kernels.table()[name], kernel)
         return calls
 
-    for name in ("native", "_native_flash", "_native_math", "flex"):
+    for name in ("native", "_native_flash", "_native_math"):
         install(name, 10)
     return install
 

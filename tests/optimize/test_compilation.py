@@ -46,12 +46,12 @@ def test_a_graph_for_each_kind_and_one_more_for_all_other_sizes(caplog):
 
 
 @slow
-@pytest.mark.parametrize("name", ["QwenImageTransformer2DModel", "CogVideoXTransformer3DModel"])
+@pytest.mark.parametrize("name", ["QwenImageTransformer2DModel", "ZImageTransformer2DModel"])
 def test_other_models_need_no_code(name, caplog):
     model, inputs = build(name)
     with torch.no_grad():
-        expected, graphs = model(**inputs)[0], compiled(model)
-        assert close(model(**inputs)[0], expected)
+        expected, graphs = model(**inputs)[0][0], compiled(model)
+        assert close(model(**inputs)[0][0], expected)
     assert graphs.made == 1 and graphs.runs > 1 and codes(caplog) == []
 
 
