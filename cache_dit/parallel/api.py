@@ -19,11 +19,11 @@ from cache_dit.models.protocols import Target
 from cache_dit.parallel import components, inspection
 from cache_dit.parallel.cfg.model import CFGModel
 from cache_dit.parallel.comm import sync
-from cache_dit.parallel.comm.errors import Unshardable
+from cache_dit.parallel.comm.errors import Unshardable, refusing
 from cache_dit.parallel.comm.group import RankGroup, find_group, select_device
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig, check_sizes
 from cache_dit.parallel.context.attention.kernels import check_ring
-from cache_dit.parallel.context.model import ParallelModel, refusing
+from cache_dit.parallel.context.model import ParallelModel
 from cache_dit.parallel.layout import RankLayout, with_sizes
 from cache_dit.parallel.pipeline import ParallelPipeline
 

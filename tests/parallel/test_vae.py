@@ -160,6 +160,10 @@ def test_ranks_that_round_differently_decode_together_and_other_weights_do_not(c
         got, counts = counted(vaes.decode, model, latents * (1 + 1e-6 * rank))
         assert error(got, decoded) < 1e-4 and counts.convolutions < 0.6 * decoding.convolutions
         assert "by itself" not in caplog.text
+        seen = []
+        handle = rank and model.decoder.conv_in.register_forward_hook(lambda *call: seen.append(call[2].max().item()))
+        assert torch.equal(vaes.decode(model, latents), decoded) and len(seen) == rank
+        assert handle.remove() is None if rank else "A hook must see all of vae.decode" in caplog.text
         model.decoder.conv_out.weight[0, 0, 0, 0] += rank
         assert torch.equal(vaes.decode(model, latents), decoded) == (not rank)
         assert rank or "different values or weights" in caplog.text

@@ -42,20 +42,20 @@ def rule(*names: str) -> Callable[[Function], Function]:
 def aligned(x: Tensor, lead: ShardedTensor) -> Tensor:
     """The part of `x` that broadcasts with this rank's shard of `lead`."""
     assert lead.sharding
-    shape, dim = x.full_shape if isinstance(x, ShardedTensor) else x.shape, lead.sharding.dim
-    spans_it = len(shape) >= -dim and shape[dim] == lead.full_shape[dim]
+    shape, dim = x.shape, lead.sharding.dim
+    spans_it = len(shape) >= -dim and shape[dim] == lead.shape[dim]
     return local_shard(x, lead.sharding, lead.group.shard) if spans_it else full_tensor(x)
 
 
 def _largest(operands: Sequence[object]) -> ShardedTensor | None:
     found = [x for x in operands if isinstance(x, ShardedTensor) and x.sharding]
-    return max(found, key=lambda x: x.full_shape.numel(), default=None)
+    return found[0] if len(found) == 1 else max(found, key=lambda x: x.shape.numel(), default=None)
 
 
 def _pointwise(func: Function, *args: object, **kwargs: object) -> object:
     in_place = is_in_place(func, kwargs)
     lead = _largest(args[:1] if in_place else (*args, *kwargs.values()))
-    if lead is None or lead.full_shape[lead.split_dim] == 1:  # one token may be broadcast to many
+    if lead is None or lead.shape[lead.split_dim] == 1:  # one token may be broadcast to many
         return NotImplemented
     local = [aligned(x, lead) if isinstance(x, Tensor) else x for x in args]
     result = func(*local, **{name: aligned(x, lead) if isinstance(x, Tensor) else x for name, x in kwargs.items()})
@@ -87,16 +87,17 @@ def _dropout(func: Function, x: ShardedTensor, p: float = 0.5, training: bool = 
 
 
 @rule("linear", "avg_pool1d", "view_as_complex", "view_as_real", "layer_norm", "rms_norm", "matmul", "__matmul__")
-def _on_features(func: Function, x: ShardedTensor, *args: Any, **kwargs: object) -> object:
+def _on_features(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> object:
     """An operation on the last dimension, or for a norm the last few. Any other tensor is needed whole."""
     if not args and func.__name__ not in ("view_as_complex", "view_as_real"):
         return NotImplemented
     dims = len(args[0]) if func.__name__.endswith("norm") else func.__name__ != "view_as_real"
-    if x.split_dim >= x.local.ndim - dims:
+    if x.split_dim >= x.ndim - dims:
         return NotImplemented
     if "matmul" in func.__name__ and args[0].ndim > 2 and (x.split_dim, args[0].ndim) != (x.ndim - 2, x.ndim):
         return NotImplemented
-    return x.like(func(x.local, *gathered(args), **gathered(kwargs)), x.split_dim)
+    whole = {name: full_tensor(value) for name, value in kwargs.items()}
+    return x.like(func(x.local, *map(full_tensor, args), **whole), x.split_dim)
 
 
 def _along(position: int, default: int | None, func: Function, x: Any, *args: object, **kwargs: object) -> object:
@@ -106,7 +107,7 @@ def _along(position: int, default: int | None, func: Function, x: Any, *args: ob
     dims: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if lead is None or not dims or any(type(dim) is not int for dim in dims) or trees.tensors((args, kwargs)):
         return NotImplemented
-    ndim, ours, stacks = lead.local.ndim, lead.split_dim, func is torch.stack
+    ndim, ours, stacks = lead.ndim, lead.split_dim, func is torch.stack
     dims = [dim % (ndim + stacks) for dim in dims]
     if any(part.ndim != ndim for part in parts):
         return NotImplemented
@@ -152,7 +153,7 @@ def _index(func: Function, x: ShardedTensor, given: object) -> object:
         return NotImplemented
     index += [] if ... in index else [...]
     at, named = index.index(...), sum(type(item) in (int, slice) for item in index)
-    index[at : at + 1] = [slice(None)] * (x.local.ndim - named)
+    index[at : at + 1] = [slice(None)] * (x.ndim - named)
     ours = [at for at, item in enumerate(index) if item is not None][x.split_dim]
     part, index[ours] = index[ours], slice(None)
     view = x if part == slice(None) else _segments(x, part) if type(part) is slice else None
@@ -172,7 +173,7 @@ def _assign(func: Function, x: ShardedTensor, index: object, value: object) -> o
 
 @rule("permute", "transpose", "movedim", "swapaxes", "mT")
 def _permute(func: Function, x: ShardedTensor, *args: object, **kwargs: object) -> object:
-    marked = torch.empty([1 + (dim == x.split_dim) for dim in range(x.local.ndim)], device="meta")
+    marked = torch.empty([1 + (dim == x.split_dim) for dim in range(x.ndim)], device="meta")
     return x.like(func(x.local, *args, **kwargs), func(marked, *args, **kwargs).shape.index(2))
 
 
@@ -188,7 +189,7 @@ def _reshape(func: Function, x: ShardedTensor, *args: object, **kwargs: object) 
     assert x.sharding
     if any(isinstance(arg, Tensor | torch.dtype) for arg in (*args, *kwargs.values())):
         return NotImplemented
-    old, ours = x.full_shape, x.split_dim
+    old, ours = x.shape, x.split_dim
     shape, outer = list(func(torch.empty(old, device="meta"), *args, **kwargs).shape), math.prod(old[:ours])
     dim = next((at for at, size in enumerate(shape) if size > 1 and math.prod(shape[:at]) == outer), None)
     if dim is None:

@@ -5,6 +5,7 @@ right. So every rank must do the same with it.
 """
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -31,7 +32,8 @@ METADATA = {"shape", "dtype", "device", "layout", "ndim", "size", "dim", "numel"
 METADATA |= {"is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "get_device", "is_floating_point", "is_complex"}
 METADATA |= {"requires_grad", "grad_fn", "is_inference", "is_contiguous", "__hash__"}
 _MEMORY = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__cuda_array_interface__"}
-_IN_PLACE = re.compile(r".*[^_]_|__(set|setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift))__")
+_IN_PLACE = r".*[^_]_|__(set|setitem|i(add|sub|mul|(true|floor)?div|mod|pow|and|x?or|[lr]shift))__"
+_writes = functools.cache(lambda name: re.fullmatch(_IN_PLACE, name) is not None)
 
 
 class ShardedTensor(Tensor):
@@ -41,6 +43,10 @@ class ShardedTensor(Tensor):
     full_shape: torch.Size
     _view_of: "tuple[ShardedTensor, Callable[[], Tensor]] | None" = None  # of such a view, and how to take it again
     _full: tuple[int, Tensor] | None = None  # as last gathered, and the group's count of writes at that time
+
+    # These are read so often that going through `__torch_function__` would show in the host's time.
+    shape = property(operator.attrgetter("full_shape"))  # type: ignore[assignment]
+    ndim = property(operator.attrgetter("local.ndim"))  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: type, local: Tensor, sharding: Split | None, group: RankGroup) -> "ShardedTensor":
@@ -74,15 +80,13 @@ class ShardedTensor(Tensor):
         assert self.sharding
         return len(self.full_shape) + self.sharding.dim
 
-    def like(self, local: _Tree, dim: int | None = None, bounds: Bounds = ()) -> _Tree:
-        """Each tensor in `local`, sharded as this one is, or along `dim` counted from the front, or at `bounds`."""
-
-        def sharded(_: trees.Path, x: Tensor) -> Tensor:
-            assert self.sharding
-            split = Split(self.sharding.dim, bounds[-1:], bounds) if bounds else self.sharding
-            return ShardedTensor(x, split if dim is None else split._replace(dim=dim - x.ndim), self.group)
-
-        return trees.map_tensors(sharded, local)
+    def like(self, local: Any, dim: int | None = None, bounds: Bounds = ()) -> Any:
+        """A tensor or several, sharded as this one is, or along `dim` counted from the front, or at `bounds`."""
+        assert self.sharding
+        own, layout, bounds = (self.sharding.dim, bounds[-1:], bounds) if bounds else self.sharding
+        if isinstance(local, tuple | list):
+            return type(local)(self.like(x, dim, bounds) for x in local)
+        return ShardedTensor(local, Split(own if dim is None else dim - local.ndim, layout, bounds), self.group)
 
 
 @functools.lru_cache(1024)
@@ -95,7 +99,7 @@ def function_name(func: Function) -> str:
 
 def is_in_place(func: Function, kwargs: Kwargs) -> bool:
     """Whether the call writes into its first argument."""
-    return bool(_IN_PLACE.fullmatch(function_name(func)) or kwargs.get("inplace"))
+    return _writes(function_name(func)) or bool(kwargs.get("inplace"))
 
 
 def split_of(x: object) -> Split | None:

@@ -136,7 +136,7 @@ def _run(call: Call, arguments: trees.Arguments, attention: ShardedAttention) ->
 def _signature(name: object, value: object) -> object:
     """Everything about an argument but the values in its tensors. This runs for every block, so it is written flat."""
     if type(value) is ShardedTensor and value.sharding:  # its own attributes are slow to read
-        return value.full_shape, value.local.dtype, value.local.device, value.sharding.layout[1:] and value.sharding
+        return value.shape, value.local.dtype, value.local.device, value.sharding.layout[1:] and value.sharding
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.device, ()
     if isinstance(value, SCALARS):

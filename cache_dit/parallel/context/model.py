@@ -1,8 +1,7 @@
 """The handler of a parallel model: it checks that the ranks agree, then hands the call to a backend."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from enum import IntFlag
 from typing import Protocol
 
@@ -15,7 +14,7 @@ from cache_dit.hooks import Call
 from cache_dit.models import blocks, internals
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
-from cache_dit.parallel.comm.errors import Unshardable
+from cache_dit.parallel.comm.errors import Unshardable, refusing
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
 from cache_dit.parallel.context.attention.kernels import check_ring
@@ -107,12 +106,3 @@ def _check_inputs(call: Call) -> None:
         raise ValueError("context parallelism carries no gradients, but an input needs one; use torch.no_grad()")
     if any(x.is_cuda and x.get_device() != torch.cuda.current_device() for x in tensors):  # only rank 0 logs
         warnings.warn("The inputs are not on this rank's own GPU; move the pipeline there.", stacklevel=1)
-
-
-@contextmanager
-def refusing(model: Module) -> Iterator[None]:
-    """Turn an `Unshardable` into the ValueError that the user sees."""
-    try:
-        yield
-    except Unshardable as reason:
-        raise ValueError(f"{type(model).__name__} cannot be sharded: it {reason}") from reason.__cause__

@@ -21,9 +21,11 @@ from cache_dit.models import conventions, internals
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.checksums import checksum
+from cache_dit.parallel.comm.errors import refusing
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import Args, Kwargs, gathered
 from cache_dit.parallel.comm.tolerance import allclose
+from cache_dit.parallel.structure import Structure
 from cache_dit.parallel.vae import feature_maps
 
 _PARTS = {"decode": "decoder", "encode": "encoder"}  # each method, and the module that does its work
@@ -101,6 +103,7 @@ class _ShardedMethod:
                 return self.__wrapped__(*args, **kwargs)
             part = trees.unwrapped(getattr(vae, _PARTS[self.name]))
             with (
+                refusing(vae),
                 torch.no_grad(),
                 torch.compiler.set_stance("force_eager"),  # a graph cannot hold shards
                 sync.between_collectives(group),
@@ -117,18 +120,17 @@ class _ShardedMethod:
             self.notes.warn_once("vae_alone", f"Not every rank has called {what}, so each that has runs it by itself.")
             return None
         settings = sorted(item for item in vars(vae).items() if conventions.matches("vae_setting", item[0]))
-        call = inspection.describe_call(vae, {**dict(enumerate(args)), **kwargs})
+        call = f"{what} of {inspection.describe_call(vae, {**dict(enumerate(args)), **kwargs})} with {settings}"
+        weights, reason = inspection.readable_weights([vae]), f"The ranks call {what} with different values or weights"
         try:
-            sync.assert_in_sync(group, f"{what} of {call} with {settings}", weights=inspection.readable_weights([vae]))
+            if sync.assert_in_sync(group, call, weights=weights, flags=bool(Structure(vae, ()).hooked())):
+                reason = f"A hook must see all of {what}"
+            elif agreed := _first_ranks(group, (args, kwargs)):
+                return agreed
         except ValueError:
-            group.state.error_is_shared, agreed = False, None
-        else:
-            agreed = _first_ranks(group, (args, kwargs))
-        if agreed is None:
-            self.notes.warn_once(
-                "vae_alone", f"The ranks call {what} with different values or weights, so each runs it by itself."
-            )
-        return agreed
+            group.state.error_is_shared = False
+        self.notes.warn_once("vae_alone", f"{reason}, so each rank runs it by itself.")
+        return None
 
 
 _methods: weakref.WeakValueDictionary[tuple[int, str], _ShardedMethod] = weakref.WeakValueDictionary()
