@@ -95,7 +95,7 @@ class ModelRun(BareRun):
         replaced = ~np.any([now.related(call) for call in self.latest], axis=0)
         if replaced.all() and not self._is_next(now):  # another window than those of the warm-up
             return
-        if np.any(self.edited) and replaced.any():
+        if self.step == 1 and np.any(self.edited) and replaced.any():  # at every step so far
             self.fall_back("unfollowed_loop", _MOVING)
         self.samples = self.latest[0].samples
         self.find_edits(now, replaced)

@@ -39,7 +39,7 @@ class SchedulerRun(PipelineRun, BareRun):
         if is_sharded_by_caller(call):  # its latents are not read
             return False
         if now.time is not None and now.time == self.time:  # a tie or a corrector, unless the loop began again
-            return not any(now.distance(other) and now.related(other).any() for other in self.latest)
+            return not any(now.distance(other) and (self.step or now.related(other).any()) for other in self.latest)
         return not self._is_next(now) and self.jumps(now)  # an ancestral sampler can renew most of the noise
 
     def _is_next(self, now: Fingerprint) -> bool:

@@ -102,3 +102,20 @@ def test_a_callback_may_edit_a_prompt_in_place(inference):
     with torch.inference_mode(inference):
         edited = loop([0, 1], callback_on_step_end=callback)
     torch.testing.assert_close(edited, generate(loop, [0, 1], {10: (0, "prompted")}))
+
+
+@pytest.mark.parametrize(
+    ("how", "name"),
+    [
+        ("scheduler", "FlowMatchHeunDiscreteScheduler"),  # the edit comes between two calls at one timestep
+        ("count", "UniPCMultistepScheduler"),  # its corrector takes the edit back at the next step
+    ],
+)
+def test_other_solvers(how, name):
+    loop, edits = Loop(batched=False), {11: (1, "replaced")}
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True} if how == "count" else {}
+    loop.scheduler = getattr(diffusers, name)(**flow)
+    told = {"scheduler": loop.scheduler} if how == "scheduler" else {"num_inference_steps": STEPS}
+    cache_dit.enable_cache(loop.transformer, speedup=3, **told)
+    alone = torch.cat([generate(loop, [seed], edits) for seed in range(2)])
+    torch.testing.assert_close(generate(loop, [0, 1], edits), alone)
