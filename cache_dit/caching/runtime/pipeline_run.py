@@ -228,6 +228,6 @@ def _edited_rows(now: object, before: torch.Tensor, tolerance: float, samples: i
     """A mask, on the host, of the rows that have moved by over that share of their norm. No batch is one row."""
     if not isinstance(now, torch.Tensor) or now.shape != before.shape:
         return torch.tensor([True], device="cpu")
-    rows = len(before) if samples > 1 and before.ndim > 1 and len(before) % samples == 0 else 1
+    rows = len(before) if samples > 1 and before.ndim > 1 else 1
     after, before = (each.to(before.device).float().reshape(rows, -1) for each in (now, before))
     return ((after - before).norm(dim=1) > tolerance * before.norm(dim=1)).cpu()
