@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from cache_dit import trees
+from cache_dit.logger import Warn
 from cache_dit.models import internals
 
 # Servers' parallel state. Each module has these getters, or the first: of the sequence's ranks, and of FSDP's.
@@ -35,15 +36,16 @@ def sharded_over(*groups: ProcessGroup) -> Iterator[None]:
         _groups.reset(token)
 
 
-def sharding_of(model: torch.nn.Module, warn_once: Callable[[str], None]) -> AbstractContextManager[None]:
+def sharding_of(model: torch.nn.Module, warn_once: Warn) -> AbstractContextManager[None]:
     """`sharded_over` the ranks among which diffusers or a server shards `model`, unless we shard it ourselves."""
     if is_sharded() or not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
         return nullcontext()
     groups = internals.parallel_groups(model) or list(server_groups())
     if not groups and not getattr(model, "_is_parallelized", False):
         warn_once(
+            "unmarked_sharding",
             f"Nothing says that {type(model).__name__} is sharded, so each rank's block cache decides by itself, as "
-            "independent replicas should. If all ranks share its calls, set `_is_parallelized = True` on it."
+            "independent replicas should. If all ranks share its calls, set `_is_parallelized = True` on it.",
         )
     return sharded_over(*groups)
 

@@ -30,9 +30,8 @@ class ParallelPipeline:
             shared = {name: value for name, value in arguments.items() if not conventions.matches("per_rank", name)}
             what = f"{inspection.describe_call(pipe, shared)} with {inspection.outline(models)}"
             latents_only = arguments.get("output_type") == "latent"
-            encoders = [
-                x for name, x in pipelines.components(pipe).items() if conventions.matches("text_encoder", name)
-            ]
+            parts = pipelines.components(pipe) if shared.get("prompt") is not None else {}  # else some may lack them
+            encoders = [part for name, part in parts.items() if conventions.matches("text_encoder", name)]
             weights, inputs = inspection.readable_weights(models + encoders), [x for _, x in trees.leaves(shared)]
             some_do_not_decode = sync.assert_in_sync(self.group, what, (), weights, latents_only, exact=inputs)
             self.group.broadcast_rng_state()

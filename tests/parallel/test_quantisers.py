@@ -1,5 +1,6 @@
 """Quantised models, sharded and cached. Each case skips unless its library is installed."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 import cache_dit
-from benchmarks.launch import on_ranks
+from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm.checksums import parts
@@ -143,3 +144,44 @@ def test_quantised_weights_are_compared_and_then_sharded_or_refused(name):
         assert torch.equal(reference.generate(pipe, 0, 1), expected) and held(model) == size
 
     on_ranks(2, work, timeout=60)
+
+
+def test_a_scale_for_the_whole_batch_does_not_keep_the_guidance_branches_together(caplog):
+    pipe = reference.load("pixart")
+    exact = reference.generate(pipe, 0, 2)
+    QUANTISERS["torchao fp8"](pipe.transformer)
+    expected = reference.generate(pipe, 0, 2)
+
+    def work(rank):
+        got = reference.generate(cache_dit.enable_parallelism(pipe, cfg_size=2), 0, 2)
+        assert "stay together" not in caplog.text and not torch.equal(got, expected)
+        assert reference.psnr(got, expected) > reference.psnr(expected, exact) - 3
+
+    on_ranks(2, work, timeout=60)
+
+
+@pytest.mark.parametrize("compile_first", [True, False])
+def test_sharded_weights_with_our_quantisation_and_compiled_blocks(compile_first):
+    pytest.importorskip("torchao")
+    pipe, graphs = reference.load("flux"), []
+    del pipe.transformer.transformer_blocks[1:], pipe.transformer.single_transformer_blocks[2:]
+    compiled = {"backend": lambda graph, _: graphs.append(graph) or graph}
+    quantise = functools.partial(cache_dit.enable_cache, pipe, quantize_config="int8_weight_only")
+
+    def work(rank):
+        cache_dit.enable_parallelism(pipe, shard_weights=True)
+        with pytest.raises(ValueError, match="shard_weights"):
+            quantise()
+        cache_dit.disable_parallelism(pipe)
+        assert not inspection.is_quantised(pipe.transformer)
+        expected, size = reference.generate(quantise(), 0, 1), held(pipe.transformer)
+        steps = [
+            lambda: cache_dit.enable_parallelism(pipe, shard_weights=True),
+            lambda: cache_dit.enable_cache(pipe, compile=compiled),
+        ]
+        for step in steps[:: -1 if compile_first else 1]:
+            step()
+        assert error(reference.generate(pipe, 0, 1), expected) < 1e-4 and held(pipe.transformer) < 0.51 * size
+        assert 0 < len(graphs) <= 3
+
+    on_ranks(2, work, timeout=120)

@@ -1,5 +1,6 @@
 """What ranks compare: the bits of inputs and weights, and what kernels computed within a tolerance."""
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -94,6 +95,26 @@ def test_a_pipeline_refuses_one_other_bit_in_an_input_or_a_weight():
                 picture()
             weight.data.copy_(before)  # which torch does not count, so the remembered checksum is out of date
             assert error(picture(), expected) < 1e-4
+
+    on_ranks(2, work, timeout=30)
+
+
+@pytest.mark.slow
+def test_text_encoders_are_compared_only_where_they_are_used():
+    pipe = diffusers.DiffusionPipeline.from_pretrained(reference.FLUX)
+    call = {"height": 32, "width": 32, "num_inference_steps": 1, "max_sequence_length": 8, "output_type": "latent"}
+
+    def work(rank):
+        tokens, pooled, _ = pipe.encode_prompt("a boot", None, max_sequence_length=8)
+        cache_dit.enable_parallelism(pipe)
+        pipe.text_encoder_2.shared.weight[0, 0] += rank
+        with pytest.raises(ValueError, match="different values in their weights"):
+            pipe("a boot", **call)
+        pipe.text_encoder_2 = None if rank else pipe.text_encoder_2
+        pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, **call)
+        pipe.transformer.proj_out.bias[0] += rank
+        with pytest.raises(ValueError, match="different values in their weights"):
+            pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, **call)
 
     on_ranks(2, work, timeout=30)
 
