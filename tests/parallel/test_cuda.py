@@ -151,7 +151,7 @@ def test_on_a_gpu(backend, ranks, names):
     assert printed.count(": ok") == len(names or (ON_TWO if ranks == 2 else ON_FOUR))
 
 
-@pytest.mark.parametrize("name", ["awkward_shapes", "vae_and_weights", "flux_ring_native"])
+@pytest.mark.parametrize("name", ["awkward_shapes", "flux_ring_native"])
 def test_the_same_checks_on_cpus(name):
     on_ranks(2, lambda rank: ON_TWO[name]("cpu"))
 

@@ -18,7 +18,8 @@ import cache_dit
 from benchmarks.counters import counted
 from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
-from cache_dit import DBCacheConfig, ParallelismConfig, disable_parallelism, enable_parallelism
+from cache_dit import DBCacheConfig, ParallelismConfig, disable_parallelism, enable_parallelism, hooks
+from cache_dit.hooks import HookOrder
 from cache_dit.parallel import fsdp
 from tests.parallel import cases
 from tests.support.cases import build
@@ -181,9 +182,12 @@ def test_an_error_in_one_half_leaves_no_rank_waiting_for_weights():
 
     def work(rank):
         enable_parallelism(run.pipe, cfg_size=2, shard_weights=True) and run()
+        block = run.pipe.transformer.transformer_blocks[1]
         for failing in range(2):
-            block = run.pipe.transformer.transformer_blocks[1]
-            handle = block.register_forward_hook(fail if rank == failing else lambda *_: None)
+            unseen = hooks.scoped(HookOrder.BLOCKS, {block: fail} if rank == failing else {})  # a branch for each half
+            with unseen, pytest.raises((OSError, RuntimeError), match="disk full"):
+                run()
+            handle = block.register_forward_hook(fail if rank == failing else lambda *_: None)  # both halves run both
             with pytest.raises((OSError, RuntimeError), match="disk full"):
                 run()
             handle.remove()
