@@ -53,5 +53,6 @@ class Guidance:
         """For a computed step: whether the guided output's history still holds."""
         keeps = not self._stale or (not self._jumped and bool(self._broken))
         self._stale = self._jumped = False
-        self._seen.append((thinned(model_input), thinned(sample)))
+        seen = thinned(sample)
+        self._seen.append((seen if model_input is sample else thinned(model_input), seen))
         return keeps
