@@ -88,9 +88,12 @@ def psnr(name: str, call: tuple[int, float, float], args: argparse.Namespace, pl
 
 def other_calls(name: str, args: argparse.Namespace) -> dict[str, list[float]]:
     plan = calibrated(name, 1000 + args.seed, args)
+    plan = dataclasses.replace(
+        plan, weights=((),) * len(plan.computed)
+    )  # they need every feature; no other call reads them
     plans = {"dial": None, "plan": plan}
     for feature in args.without:
-        profile = dataclasses.replace(plan.profile, **{feature: ()})
+        profile = plan.profile.whole() if feature == "bands" else dataclasses.replace(plan.profile, **{feature: ()})
         plans[f"without {feature}"] = dataclasses.replace(plan, profile=profile)
     return {label: [psnr(name, call, args, plan) for call in OTHERS[: args.calls]] for label, plan in plans.items()}
 
@@ -112,7 +115,7 @@ def main() -> None:
     parser.add_argument("--cost", type=float, default=4)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument(
-        "--without", nargs="*", default=(), choices=("latents", "guidance"), help="features to leave out"
+        "--without", nargs="*", default=(), choices=("latents", "guidance", "bands"), help="features to leave out"
     )
     parser.add_argument("--old", type=Path, help="a checkout of another release")
     parser.add_argument(

@@ -61,11 +61,11 @@ def calibrate(
 
     with _quiet(pipe), tqdm(desc="Calibrating", unit="run", total=len(runs)) as progress:
         trials = Trials(pipe, runs, progress.update, scheduler)
-        steps = trials.solver.steps
-        if steps > MOST_STEPS and trials.profile:
-            return for_any_call(speedup, trials.keys[0], trials.profile)
+        steps, profile = trials.solver.steps, trials.profile and trials.profile.usual()
+        if steps > MOST_STEPS and profile:
+            return for_any_call(speedup, trials.keys[0], profile)
         count = schedule.budget(steps, speedup, Notes().warn_once)
-        blank = {"weights": ((),) * count, "profile": trials.profile, **trials.keys[0]}
+        blank = {"weights": ((),) * count, "profile": profile, **trials.keys[0]}
         plans = [Plan(float(speedup), computed=c, **blank) for c in _schedules(trials.solver, count, trials.size)]
         if reason := next(filter(None, (mismatch(plans[0], key) for key in trials.keys)), None):
             raise ValueError(f"one plan cannot serve every loop of run: {reason}")
@@ -73,6 +73,8 @@ def calibrate(
             return plans[0]
         allowed = int(min((cost - 1) * steps / count, MOST_TRIALS)) - 1  # one goes to the dial
         finalists = min(FINALISTS, allowed // 3, len(plans))
+        if profile != trials.profile:
+            plans.insert(1, replace(plans[0], profile=trials.profile))
         plans = plans[: allowed - finalists * trials.runs_to_fit]
         progress.total = len(runs) * (2 + len(plans) + finalists * trials.runs_to_fit)
         return _best(trials, plans, finalists)

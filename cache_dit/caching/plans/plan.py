@@ -17,7 +17,7 @@ from cache_dit.caching.steps.prior import WINDOW
 
 VERSION = 2
 MOST_BYTES = 5_000_000  # of a file that is read
-MOST_STEPS = 1000  # of a call that `calibrate` fits; a file stays under 200 kB
+MOST_STEPS = 250  # of a call that `calibrate` fits; a file stays under 200 kB
 _SINCE_VERSION_2 = ("profile", "uses_profile")
 
 
@@ -59,11 +59,12 @@ class Plan:
         check("computed", f"rising steps from 0 to {steps - 1} at most", _is_schedule(self.computed, steps))
         stretches = is_list(self.weights) and len(self.weights) == len(self.computed)
         check("weights", "one list for each computed step", stretches and all(map(is_list, self.weights)))
+        bands = len(self.profile.values) if self.profile else 1
         extras = range(1 + MOST_EXTRAS if self.profile else 1)
         for k, (step, end) in enumerate(zip(self.computed, (*self.computed[1:], steps), strict=False)):
-            rows, width = self.weights[k], min(k + 1, WINDOW)
-            valid = not rows or any(is_table(rows, end - step, width + extra) for extra in extras)
-            count = f"{width} to {width + extras[-1]}" if self.profile else width
+            rows, widths = self.weights[k], [bands * (min(k + 1, WINDOW) + extra) for extra in extras]
+            valid = not rows or any(is_table(rows, end - step, width) for width in widths)
+            count = " or ".join(map(str, widths))
             require(f"the weights of step {step}", rows, f"{end - step} rows of {count} finite numbers", valid)
         for name in ("computed", "levels", "widths", "weights"):
             object.__setattr__(self, name, frozen(getattr(self, name)))
@@ -150,6 +151,6 @@ def _picked(owner: str, data: object, names: list[str]) -> dict:
 def _checksum(plan: Plan) -> int:
     """Of the fitted numbers, however they are spelt. No other check can tell a wrong digit in them."""
     assert plan.profile
-    tables = *plan.weights, [plan.profile.levels], plan.profile.values, plan.profile.latents, plan.profile.guidance
+    tables = *plan.weights, [plan.profile.levels], *plan.profile.values, *plan.profile.latents, *plan.profile.guidance
     numbers = [number + 0.0 for rows in tables for row in rows for number in row]  # -0.0 becomes 0.0
     return zlib.crc32(np.array(numbers, dtype="<f8").tobytes())

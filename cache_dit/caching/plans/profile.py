@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cache_dit.caching.plans.bands import BANDS
 from cache_dit.caching.plans.fields import Rows, frozen, is_list, is_table, require
 from cache_dit.caching.steps.dial import DIGITS
+from cache_dit.caching.steps.prior import dots
 from cache_dit.caching.steps.solver import Array, Solver, log_snr
 
 KINDS = ("velocity", "image", "output")
-FEWEST_LEVELS, MOST_LEVELS, MOST_TERMS = 4, 50, 40  # the last two bound the size of a file
+FEWEST_LEVELS, MOST_LEVELS, MOST_TERMS = 4, 40, 32  # the last two bound the size of a file
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,42 +21,58 @@ class Profile:
     """The second moments of uncached runs, as a factor: the dot product of two rows is the mean product, over all
     elements and samples, of what they stand for. No element's own value is left in that.
 
-    Each table has a row for each of `levels`. A table is empty if the runs did not have that quantity.
+    A quantity has a table for each frequency band, or one for the whole latent, or none if the runs did not have it.
+    A table has a row for each of `levels`.
     """
 
     kind: str  # what the solver's value was, by `kind_of`
     levels: tuple[float, ...]  # of noise, falling
-    values: Rows
-    latents: Rows
-    guidance: Rows  # what guidance added to the value
+    values: tuple[Rows, ...]
+    latents: tuple[Rows, ...]
+    guidance: tuple[Rows, ...]  # what guidance added to the value
 
     def __post_init__(self) -> None:
         require("the profile's kind", self.kind, f"one of {', '.join(KINDS)}", self.kind in KINDS)
         what = f"{FEWEST_LEVELS} to {MOST_LEVELS} falling numbers between 1 and 0"
         require("the profile's levels", self.levels, what, _are_levels(self.levels))
-        count = len(self.levels)
-        terms = len(self.values[0]) if is_list(self.values) and self.values and is_list(self.values[0]) else 0
+        bands, count, terms = _length(self.values, 0), len(self.levels), _length(self.values, 2)
+        require("the profile's values", self.values, f"1 or {BANDS} tables", bands in (1, BANDS))
         for name in ("values", "latents", "guidance"):
-            rows = getattr(self, name)
-            valid = (0 < terms <= MOST_TERMS and is_table(rows, count, terms)) or (
-                name != "values" and rows in ([], ())
-            )
-            require(f"the profile's {name}", rows, f"{count} equally long rows of finite numbers", valid)
+            tables = getattr(self, name)
+            valid = is_list(tables) and len(tables) in (0, bands) and 0 < terms <= MOST_TERMS
+            what = f"{bands} tables of {count} equally long rows of finite numbers"
+            require(f"the profile's {name}", tables, what, valid and all(is_table(t, count, terms) for t in tables))
         for name in ("levels", "values", "latents", "guidance"):
             object.__setattr__(self, name, frozen(getattr(self, name)))
 
     def __repr__(self) -> str:
         return f"Profile(kind={self.kind!r}, levels={reprlib.repr(self.levels)})"
 
+    def __deepcopy__(self, memo: object) -> "Profile":
+        return self  # it never changes
+
+    @property
+    def banded(self) -> bool:
+        return len(self.values) > 1
+
     def at(self, levels: Array) -> Array:
-        """[3, levels, terms]: the three tables at other noise levels. Beyond its own, the latent goes straight on."""
+        """[3 quantities, bands, levels, terms], at other noise levels. Beyond its own, the latent goes straight on."""
         values = np.array(self.values, dtype=float)
-        tables = np.array([rows or 0 * values for rows in (self.values, self.latents, self.guidance)], dtype=float)
+        tables = np.array([known or 0 * values for known in (self.values, self.latents, self.guidance)], dtype=float)
         nearest = levels.clip(self.levels[-1], self.levels[0])
         paths = _cubic(_time(np.array(self.levels)), _time(nearest)) @ tables
         if self.latents:
             paths[1] += (levels - nearest)[:, None] * paths[0]
         return paths
+
+    def whole(self) -> "Profile":
+        """The same, with its bands taken together."""
+        levels = np.array(self.levels)
+        return (self.banded and profile_of(self.kind, levels, _one_band(self.at(levels)))) or self
+
+    def usual(self) -> "Profile":
+        """The form to use unless trials speak for the other: under guidance, bands often lose."""
+        return self.whole() if self.guidance else self
 
 
 def kind_of(solver: Solver) -> str:
@@ -70,14 +88,14 @@ def profiled_steps(solver: Solver) -> list[int]:
 
 
 def profile_of(kind: str, levels: Array, paths: Array) -> Profile | None:
-    """The profile of values, latents and guidance [3, levels, any number of elements], unless they show nothing."""
-    rows = paths.reshape(3 * len(levels), -1)
-    scale = np.square(paths[0]).sum(-1).mean()  # values get unit variance, as in the dial's prior
-    if len(levels) < FEWEST_LEVELS or not (np.isfinite(rows).all() and scale > 0):
+    """The profile of the three quantities [3, bands, levels, any number of elements], unless they show nothing."""
+    if len(levels) < FEWEST_LEVELS or not (np.isfinite(paths).all() and paths[0].any()):
         return None
-    powers, directions = np.linalg.eigh(rows @ rows.T / scale)
-    factor = (directions * np.sqrt(powers.clip(0)))[:, ::-1][:, :MOST_TERMS].round(DIGITS).reshape(3, len(levels), -1)
-    tables = (table.tolist() if path.any() else () for table, path in zip(factor, paths, strict=True))
+    rows = paths.swapaxes(0, 1).reshape(paths.shape[1], 3 * len(levels), -1)
+    powers, directions = np.linalg.eigh(dots(rows, rows) * len(levels) / np.square(paths[0]).sum())
+    factors = (directions * np.sqrt(powers.clip(0))[:, None])[..., ::-1][..., :MOST_TERMS].round(DIGITS)
+    by_quantity = factors.reshape(len(rows), 3, len(levels), -1).swapaxes(0, 1)
+    tables = (table.tolist() if path.any() else () for table, path in zip(by_quantity, paths, strict=True))
     return Profile(kind, tuple(levels.round(DIGITS).tolist()), *tables)
 
 
@@ -88,7 +106,14 @@ def pooled(profiles: Sequence[Profile]) -> Profile | None:
     widest = max(profiles, key=lambda profile: (profile.levels[0] - profile.levels[-1], len(profile.levels)))
     levels = np.array(widest.levels)
     paths = [profile.at(levels) for profile in profiles if profile.kind == widest.kind]
+    if not all(profile.banded for profile in profiles):
+        paths = [_one_band(path) for path in paths]
     return profile_of(widest.kind, levels, np.concatenate(paths, -1))
+
+
+def _one_band(paths: Array) -> Array:
+    """Bands are orthogonal, so their terms stand side by side."""
+    return np.concatenate(paths.swapaxes(0, 1), -1)[:, None]
 
 
 def _time(levels: Array) -> Array:
@@ -103,6 +128,13 @@ def _cubic(nodes: Array, times: Array) -> Array:
         own, others = nodes[around[:, k, None]], nodes[np.delete(around, k, 1)]
         weights[np.arange(len(times)), around[:, k]] = ((times[:, None] - others) / (own - others)).prod(1)
     return weights
+
+
+def _length(nested: object, depth: int) -> int:
+    """Of the first list at that depth, or 0 if there is none."""
+    if not (is_list(nested) and nested):
+        return 0
+    return _length(nested[0], depth - 1) if depth else len(nested)
 
 
 def _are_levels(levels: object) -> bool:

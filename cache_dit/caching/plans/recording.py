@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from cache_dit.caching import session
+from cache_dit.caching.plans import bands
 from cache_dit.caching.plans.forecaster import guidance_of, latent_of
 from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.plans.profile import FEWEST_LEVELS, Profile, kind_of, pooled, profile_of, profiled_steps
@@ -20,7 +21,7 @@ from cache_dit.models.protocols import Scheduler, Target
 
 Make = Callable[[Solver, int, PlanKey], Forecaster]
 
-_KEPT = 2**21  # numbers of one uncached loop that are kept; a random share of a large latent fits as well as all
+_KEPT = 2**20  # numbers of one uncached loop that are kept; a random share of a large latent fits as well as all
 
 
 class Recording(Forecaster):
@@ -55,13 +56,15 @@ class Recording(Forecaster):
         return output
 
     def thin(self, value: torch.Tensor) -> Array:
-        return value.detach().flatten()[self._chosen].cpu().double().numpy()
+        """[bands, elements]"""
+        parts = bands.split(value) if bands.has_grid(value) else [value]
+        return torch.stack([part.detach().flatten()[self._chosen] for part in parts]).cpu().double().numpy()
 
     def profile(self) -> Profile | None:
         if not self.complete:
             return None
         levels = self.solver.sigmas[list(self._profiled)]
-        return profile_of(kind_of(self.solver), levels, np.stack(list(self._profiled.values()), 1))
+        return profile_of(kind_of(self.solver), levels, np.stack(list(self._profiled.values()), 2))
 
 
 class Recorder:
@@ -88,7 +91,8 @@ class Recorder:
         alike = [
             profile for key, profile in self._learnt if all(key[name] == first[name] for name in ("model", "sizes"))
         ]
-        return for_any_call(speedup, first, pooled(alike))
+        profile = pooled(alike)
+        return for_any_call(speedup, first, profile and profile.usual())
 
 
 def for_any_call(speedup: float, key: PlanKey, profile: Profile | None) -> Plan:

@@ -36,7 +36,7 @@ class _Rollout(PlanForecaster):
         solver, profile = uncached.solver, plan.profile if plan.uses_profile else None
         super().__init__(solver, uncached.size, plan.computed, profile, lambda code, text: None, plan.weights)
         self.uncached, self.pool = uncached, pool
-        self.tracker = ErrorTracker(solver, np.stack(uncached.values))
+        self.tracker = ErrorTracker(solver, self._by_band(np.stack(uncached.values, 1)))
         self.given: dict[int, Array] = {}
 
     def forecast(self, step: int, sample: torch.Tensor) -> torch.Tensor:
@@ -52,19 +52,25 @@ class _Rollout(PlanForecaster):
         return self._track(step, super().observe(step, output, sample, branches), sample)
 
     def _track(self, step: int, output: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
-        self.given[step] = self.uncached.thin(self._value(step, split_variance(output, sample)[0], sample))
-        self.tracker.record(step, self.given[step][None])
+        self.given[step] = self._thin(self._value(step, split_variance(output, sample)[0], sample))
+        self.tracker.record(step, self.given[step][:, None])
         return output
+
+    def _thin(self, value: torch.Tensor) -> Array:
+        return self._by_band(self.uncached.thin(value))
+
+    def _by_band(self, parts: Array) -> Array:
+        return parts if self._bands > 1 else parts.sum(0, keepdims=True)
 
     def _weights(self, step: int, end: int) -> Array:
         if self.pool is not None and self._as_planned(end):
             assert self._prior is not None
-            features = np.stack([self.uncached.thin(feature) for feature in self._features()])
-            targets, (count, size) = self.tracker.targets(step, end), features.shape
-            before = self.pool.get((step, count))
-            gram, moments = before or [TRUST * part.mean(0) for part in self._prior.equations(step, end)]
-            self.pool[step, count] = gram + dots(features, features) / size, moments + dots(features, targets) / size
-            self.fitted[step] = solve(*self.pool[step, count]).round(DIGITS).tolist()
+            features, targets = np.stack(list(map(self._thin, self._features())), 1), self.tracker.targets(step, end)
+            sizes = np.square(self.tracker.truth).sum(-1).mean(-1)[:, None, None] + 1e-12  # unit variance, as the prior
+            key = step, features.shape[1]
+            gram, moments = self.pool.get(key) or [TRUST * part.mean(0) for part in self._prior.equations(step, end)]
+            self.pool[key] = gram + dots(features, features) / sizes, moments + dots(features, targets) / sizes
+            self.fitted[step] = np.hstack(solve(*self.pool[key])).round(DIGITS).tolist()
         return super()._weights(step, end)
 
     def advice(self) -> None:
@@ -75,7 +81,7 @@ class _Rollout(PlanForecaster):
         if len(self.given) < self.solver.steps:  # some steps went past us, as when the guidance changes at each
             return [np.nan] * 2
         widths = self.solver.response[-1] if self.solver.response.any() else np.diff(self.solver.sigmas)
-        missed = widths @ (self.tracker.truth - np.stack(list(self.given.values())))
+        missed = widths @ (self.tracker.truth - np.stack(list(self.given.values()), 1)).sum(0)
         return [float(np.mean(half**2)) for half in np.array_split(missed, 2)]
 
 
@@ -125,7 +131,8 @@ class Trials:
                 self._generate(run)
         errors = np.array([rollout.errors_by_half() for rollout in rollouts])
         return Trial(
-            dataclasses.replace(plan, weights=tuple(rollouts[-1].fitted.values())), 10 * np.log10(errors + 1e-20)
+            dataclasses.replace(plan, weights=tuple(rollouts[-1].fitted.get(step, ()) for step in plan.computed)),
+            10 * np.log10(errors + 1e-20),
         )
 
     def _generate(self, run: Generate) -> None:

@@ -16,6 +16,8 @@ MEASURED = 8192  # about this many numbers of each sample go to the host at a co
 LARGE_ERROR = 2.0  # a run has gone badly if a relative forecast error is above this, or above its speed-up
 _MOST_ROWS = 64  # the rows of a two-dimensional latent are samples up to here, and tokens beyond
 
+Row = list | torch.Tensor  # a weight for each feature: a number, or a tensor with one for each sample
+
 
 class Forecaster:
     """Follows the guided outputs of one loop. It knows no pipeline, and holds `WINDOW` latents, in float32.
@@ -36,7 +38,7 @@ class Forecaster:
         self._known: dict[int, torch.Tensor] = {}
         self._measured: list[Array] = []  # some numbers of each, on the host
         self._peaks = np.zeros(1)  # each sample's largest relative forecast error
-        self._rows: dict[int, list[float] | torch.Tensor] = {}  # the weights of each step in the current stretch
+        self._rows: dict[int, Row] = {}  # the weights of each step in the current stretch
         self._exact = True  # no step has been skipped since
 
     @property
@@ -89,8 +91,8 @@ class Forecaster:
         )
 
     def _measure(self, step: int, value: torch.Tensor) -> None:
-        numbers = on_host(value)
-        real = np.stack([*self._features_on_host(), numbers], 1)
+        numbers = self._on_host(value)
+        real = np.stack([*self._features_on_host(), numbers], -2)
         self._measured = [*self._measured[1 - WINDOW :], numbers]
         if self._prior is None:
             self._prior = self._new_prior(len(numbers), sample_size(value), torch.finfo(self._dtype).eps)
@@ -98,12 +100,19 @@ class Forecaster:
             errors = self._prior.observe(step, real)
             if errors is None:
                 return
-            norms = np.linalg.norm(self._measured[-2:], axis=-1) + 1e-12
+            errors = _norms(errors)
+            norms = np.array([_norms(numbers) for numbers in self._measured[-2:]]) + 1e-12
             relative, peaks = errors / norms[-1], errors / norms.max(0)  # one value may pass through zero by chance
         self._peaks = np.maximum(self._peaks, np.where(np.isfinite(peaks), peaks, np.inf))
         self._largest_error = max(self._largest_error, np.square(self._peaks).mean() ** 0.5)
         if step - 1 not in self._known:
             self.errors[step] = float(relative.mean())
+
+    def _on_host(self, feature: torch.Tensor) -> Array:
+        """[samples, about `MEASURED`]: the same few numbers of any tensor of this shape. It waits for the device."""
+        size = sample_size(feature)
+        stride = next(n for n in itertools.count(max(size // MEASURED, 1)) if math.gcd(n, size) == 1)  # meets each axis
+        return feature.detach().reshape(-1, size)[:, ::stride].cpu().double().numpy()
 
     def _new_prior(self, samples: int, size: int, precision: float) -> Prior:
         return Prior(self.solver, samples, size, precision)
@@ -127,13 +136,13 @@ class Forecaster:
         assert self._prior is not None
         weights = self._weights(step, self._end(step))
         self._prior.apply(step, weights)
-        steps = range(step, step + weights.shape[1])
-        weights = weights / self.solver.c_out[steps, None]
+        steps = range(step, step + weights.shape[-2])
+        by_step = np.moveaxis(weights / self.solver.c_out[steps, None], (-2, 0), (0, -1))  # [steps, features, samples]
         if len(weights) == 1:
-            self._rows = dict(zip(steps, weights[0].tolist(), strict=True))
-        else:  # [steps, values, samples, 1, ...], so that a skipped step finds its weights on the device
+            self._rows = dict(zip(steps, by_step[..., 0].tolist(), strict=True))
+        else:  # so that a skipped step finds its weights on the device
             latest = self._known[max(self._known)]
-            table = torch.from_numpy(weights).float().permute(1, 2, 0).to(latest.device, non_blocking=True)
+            table = torch.from_numpy(by_step).float().to(latest.device, non_blocking=True)
             self._rows = dict(zip(steps, table[(..., *[None] * (latest.ndim - 1))], strict=True))
 
     def _weights(self, step: int, end: int) -> Array:
@@ -142,23 +151,24 @@ class Forecaster:
         with np.errstate(all="ignore"):
             weights = solve(*self._prior.equations(step, end))
         if self._exact:  # there is nothing to repay yet
-            weights[:, 0] = np.eye(weights.shape[-1])[len(self._known) - 1]
+            weights[..., 0, :] = np.eye(weights.shape[-1])[len(self._known) - 1]
         return weights
 
     def _value(self, step: int, prediction: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
         return weighted_sum([float(self.solver.c_out[step]), float(self.solver.c_skip[step])], [prediction, sample])
 
     def _output(self, step: int, sample: torch.Tensor) -> torch.Tensor:
-        weights = [*self._rows[step], float(-self.solver.c_skip[step] / self.solver.c_out[step])]
-        output = weighted_sum(weights, [*self._features(), sample]).to(self._dtype)
+        output = self._sum(self._rows[step], step, sample).to(self._dtype)
         return output if self._variance is None else torch.cat([output, self._variance], dim=1)
 
+    def _sum(self, row: Row, step: int, sample: torch.Tensor) -> torch.Tensor:
+        weights = [*row, float(-self.solver.c_skip[step] / self.solver.c_out[step])]
+        return weighted_sum(weights, [*self._features(), sample])
 
-def on_host(latents: torch.Tensor) -> Array:
-    """[samples, about `MEASURED`]: the same few numbers of any tensor of this shape. It waits for the device."""
-    size = sample_size(latents)
-    stride = next(n for n in itertools.count(max(size // MEASURED, 1)) if math.gcd(n, size) == 1)  # meets each axis
-    return latents.detach().reshape(-1, size)[:, ::stride].cpu().double().numpy()
+
+def _norms(numbers: Array) -> Array:
+    """One for each sample."""
+    return np.linalg.norm(numbers.reshape(len(numbers), -1), axis=1)
 
 
 def sample_size(latents: torch.Tensor) -> int:

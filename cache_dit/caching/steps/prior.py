@@ -6,7 +6,6 @@ The weights are fitted to a `Prior`, or by `calibrate` to a recorded run; `docs/
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -80,7 +79,7 @@ def solve(gram: Array, moments: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class LinearModels:
-    paths: Array  # [models, quantities, steps, terms], of the uncached run; the first quantity is the value
+    paths: Array  # [quantities, ..., models, steps, terms], of the uncached run; the first quantity is the value
     slopes: Array  # [models, steps, terms]: how the value responds to a shift of the latent
     log_prior: Array  # [models]
 
@@ -93,17 +92,18 @@ class Prior:
 
     A model's value is a random variable, held as its coefficients on independent terms, so that dot products are
     expectations. Arrays are [samples, models, steps, terms]. Models count by how well they have forecast the sample.
+    Where the models have an axis of frequency bands, every array has it after the samples.
     """
 
     def __init__(
         self, solver: Solver, samples: int, size: int, precision: float, models: LinearModels | None = None
     ) -> None:
         self._models = models or _linear_models(solver, side(size))
-        truth = self._models.paths[:, 0]
+        truth = self._models.paths[0]
         self._jitter = abs(solver.c_out) * np.hypot(JITTER, precision / 2)
         self._tracker = ErrorTracker(solver, np.broadcast_to(truth, (samples, *truth.shape)))
-        self._values = self._tracker.truth[:, :, :0]
-        self._loss = np.zeros((samples, len(truth)))
+        self._values = self._tracker.truth[..., :0, :]
+        self._loss = np.zeros((samples, *truth.shape[:-2]))
         self._observed = 0
 
     def observe(self, step: int, real: Array) -> Array | None:
@@ -113,31 +113,31 @@ class Prior:
         """
         tracker = self._tracker
         # The model sees a latent that has drifted, so its value is off by its response to that.
-        value = tracker.truth[:, :, step] - self._models.slopes[:, step] * tracker.drift(step, step)
+        value = tracker.truth[..., step, :] - self._models.slopes[:, step] * tracker.drift(step, step)
         self._observed += 1
         value[..., self._observed % NOISE_TERMS :: value.shape[-1] // 2] += self._jitter[step] / 2**0.5
-        tracker.record(step, value[:, :, None])
+        tracker.record(step, value[..., None, :])
         known = self._features()
-        self._values = np.concatenate([self._values[:, :, 1 - WINDOW :], value[:, :, None]], 2)
-        if real.shape[1] == 1:
+        self._values = np.concatenate([self._values[..., 1 - WINDOW :, :], value[..., None, :]], -2)
+        if real.shape[-2] == 1:
             return None
-        weights = solve(dots(known, known), dots(known, value[:, :, None]))[:, :, 0]
-        errors = np.linalg.norm(weights @ real[:, :-1] - real[:, -1:], axis=-1) + 1e-20
+        weights = solve(dots(known, known), dots(known, value[..., None, :]))[..., 0, :]
+        errors = np.linalg.norm(weights @ real[..., :-1, :] - real[..., -1:, :], axis=-1) + 1e-20
         self._loss = DECAY * self._loss + np.log(errors)
-        return (_softmax(self._log_posterior) * errors).sum(1)
+        return (_softmax(self._log_posterior) * errors).sum(-1)
 
     def equations(self, step: int, end: int) -> tuple[Array, Array]:
         """Each sample's normal equations for the stretch that starts at `step`: a mixture of the models' own."""
         values, targets = self._features(), self._tracker.targets(step, end)
         gram, moments = dots(values, values), dots(values, targets)
-        residual = np.square((solve(gram, moments) @ values - targets).mean(2)).sum(-1) + 1e-15
+        residual = np.square((solve(gram, moments) @ values - targets).mean(-2)).sum(-1) + 1e-15
         # Each model's residual counts relative to the least that it can reach, or the roughest would outweigh the rest.
         share = _softmax(self._log_posterior - np.log(residual))[..., None, None]
-        return (share * gram).sum(1), (share * moments).sum(1)
+        return (share * gram).sum(-3), (share * moments).sum(-3)
 
     def apply(self, step: int, weights: Array) -> None:
         """The solver gets these weighted sums [samples or 1, steps, features], from `step` on."""
-        self._tracker.record(step, weights[:, None] @ self._features())
+        self._tracker.record(step, weights[..., None, :, :] @ self._features())
 
     def _features(self) -> Array:
         """What the weights apply to, [samples, models, features, terms]."""
@@ -156,36 +156,33 @@ def _softmax(logits: Array) -> Array:
 @functools.lru_cache(maxsize=4)
 def _linear_models(solver: Solver, side: float) -> LinearModels:
     """The dial's models, which know nothing of the network."""
-    sigmas = solver.sigmas[:-1, None]
-    # A network's error is of one size in its output, so a large `c_out` magnifies it. It drifts with the unclipped SNR.
-    bias = BIAS * abs(solver.c_out[:, None]) * _motion(log_snr(sigmas, 0.003, 0.01), 1.5, _FREQUENCIES[:9:2])
     paths = [
-        np.hstack([np.ones_like(sigmas), movement(solver, side, smoothness), bias])
+        np.hstack([np.ones((solver.steps, 1)), movement(solver, side, smoothness)])
         for smoothness in ([STOCHASTIC_SMOOTHNESS] if solver.stochastic else SMOOTHNESS)
     ]
-    return mixture(solver, side, np.array(paths)[:, None])
+    return mixture(solver, side, np.array([paths]))
 
 
 def mixture(solver: Solver, side: float, paths: Array, stiffness: Sequence[float] = STIFFNESS) -> LinearModels:
-    """A model for each of `paths` [paths, quantities, steps, terms] at each `stiffness`."""
+    """A model for each of `paths` [quantities, ..., paths, steps, terms] at each `stiffness`."""
     sigmas = solver.sigmas[:-1, None]
     if solver.stochastic:  # fresh noise soon washes a drift out
         kinds = [(np.zeros_like(sigmas), 1.0)]
     else:
         early = EARLY / side
         kinds = [(k * sigmas / (1 - sigmas + early) + DENOISING * k**0.5 / (sigmas + LATE), k**-0.5) for k in stiffness]
-    paths = np.pad(paths, ((0, 0), (0, 0), (0, 0), (NOISE_TERMS, 0)))
+    paths = np.pad(paths, (*[(0, 0)] * (paths.ndim - 1), (NOISE_TERMS, 0)))
     responds = np.repeat([0, 1], paths.shape[-1])  # half of the latent's directions respond, and half do not
-    models = [
-        (np.tile(path, 2) / 2**0.5, slope * responds, np.log(weight))
-        for path, (slope, weight) in itertools.product(paths, kinds)
-    ]
-    return LinearModels(*map(np.array, zip(*models, strict=True)))
+    slopes, weights = map(np.array, zip(*kinds * paths.shape[-3], strict=True))
+    return LinearModels(np.tile(paths, 2).repeat(len(kinds), -3) / 2**0.5, slopes * responds, np.log(weights))
 
 
 def movement(solver: Solver, side: float, smoothness: float) -> Array:
     """[steps, terms]: how the value of a network that we know nothing of moves over the loop."""
-    return SPEED * _motion(log_snr(solver.sigmas[:-1, None], EARLY / side, LATE), smoothness)
+    sigmas = solver.sigmas[:-1, None]
+    # A network's error is of one size in its output, so a large `c_out` magnifies it. It drifts with the unclipped SNR.
+    bias = BIAS * abs(solver.c_out[:, None]) * _motion(log_snr(sigmas, 0.003, 0.01), 1.5, _FREQUENCIES[:9:2])
+    return np.hstack([SPEED * _motion(log_snr(sigmas, EARLY / side, LATE), smoothness), bias])
 
 
 def _motion(times: Array, smoothness: float, frequencies: Array = _FREQUENCIES) -> Array:

@@ -30,6 +30,14 @@ def scored(name, **settings):
     return psnr, np.mean(list(cache_dit.summary(pipe)[0].forecast_errors.values()))
 
 
+def test_the_dial_is_far_closer_than_fewer_steps_at_the_same_work():
+    """Small enough for the default run. Holding each computed output in place of a forecast gives no lead."""
+    pipe = load("flux")
+    uncached, fewer = (reference.generate(pipe, 0, steps, 2) for steps in (18, 6))
+    cached = reference.generate(cache_dit.enable_cache(pipe, speedup=3), 0, 18, 2)
+    assert reference.psnr(uncached, cached) > reference.psnr(uncached, fewer) + 8
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BEST_PEER)
 def test_the_dial_leads_the_best_peer_at_every_speed(name):

@@ -1,6 +1,7 @@
 """The forecasters, on values whose future is known."""
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,7 +11,7 @@ from benchmarks.models import reference
 from cache_dit.caching.forecast import DAMPING, LinearForecaster, weighted_sum
 from cache_dit.caching.steps import schedulers
 from cache_dit.caching.steps.forecaster import Forecaster, sample_size
-from cache_dit.caching.steps.prior import WINDOW
+from cache_dit.caching.steps.prior import WINDOW, ErrorTracker
 from cache_dit.caching.steps.schedule import get_schedule
 
 SAMPLE = torch.zeros(1, 2, 3)
@@ -107,6 +108,34 @@ def test_a_few_latents_are_held_however_long_the_loop(steps):
     assert forecaster.nbytes == WINDOW * SAMPLE.nbytes
 
 
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        diffusers.UniPCMultistepScheduler(solver_order=3),
+        diffusers.EulerAncestralDiscreteScheduler(),
+        diffusers.HeunDiscreteScheduler(),
+    ],
+    ids=type,
+)
+def test_in_a_long_loop_old_errors_are_not_read_again_and_still_count(scheduler):
+    scheduler.set_timesteps(100)
+    solver = schedulers.describe(scheduler, 0, len(scheduler.timesteps))
+    missed = np.random.default_rng(0).normal(size=(solver.steps, 3))
+    tracker = ErrorTracker(solver, missed)
+    for step in range(solver.steps - 1):
+        expected = solver.response[step + 2, :step] @ missed[:step]
+        np.testing.assert_allclose(tracker.drift(step, step + 2), expected, rtol=0, atol=1e-4)
+        tracker.record(step, np.zeros((1, 3)))
+    assert solver.steps - tracker._merged < 70
+
+
+def test_a_value_that_passes_through_zero_brings_no_advice():
+    forecaster = flow(40, 10)
+    levels = torch.tensor(forecaster.solver.sigmas[:-1], dtype=torch.float32)
+    answers(forecaster, (levels - levels[sorted(forecaster.computed)[6]]).view(-1, 1, 1, 1) + SAMPLE)
+    assert forecaster.advice() is None
+
+
 class Reads(TorchDispatchMode):
     """Counts the operations that would make the host wait for a device."""
 
@@ -124,6 +153,16 @@ def test_no_value_is_read_on_the_host_on_a_skipped_step():
     with Reads() as mode:
         reference.generate(pipe, 0, 16, batch=2)
     assert {reads[i] - reads[i - 1] for i in cache_dit.summary(pipe)[0].cached_steps} == {0}
+
+
+@pytest.mark.parametrize("steps", [12, 100])
+def test_a_computed_step_reads_the_device_once(steps, monkeypatch):
+    forecaster, reads, cpu = flow(steps, steps // 3), [], torch.Tensor.cpu
+    outputs = curve(forecaster)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: reads.append(tensor) or cpu(tensor))
+    with Reads() as mode:
+        answers(forecaster, outputs)
+    assert (len(reads), mode.count) == (steps // 3, 0)
 
 
 @pytest.mark.parametrize("batch", [1, 3])
