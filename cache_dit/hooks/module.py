@@ -213,8 +213,9 @@ def bypass_graphs(model: Module, parts: Container[Module]) -> AbstractContextMan
 def _graphs_around(model: Module, parts: Container[Module]) -> Iterator[Module]:
     modules = [] if model in parts else [model]
     for module in modules:
-        if _has_graph(module):
-            yield trees.unwrapped(module)
+        inner = trees.unwrapped(module)
+        if inner is not module or (COMPILED_CALL in vars(module) and graph_of(module)):
+            yield inner
         modules += [m for m in child_table(module).values() if m not in parts and m is not None and child_table(m)]
 
 

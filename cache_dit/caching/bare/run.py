@@ -14,7 +14,8 @@ from cache_dit.hooks import Call
 from cache_dit.logger import Notes
 
 BARE = "transformer"  # a bare model's name in runs and statistics
-_LEAP, _RECORD = 3, 1.5  # at one pace, no solver moves a sample so much further than in the last two steps, and any
+_LEAP = 3  # at an even pace, a solver moves a sample less than so many times as far as in the last two steps
+_RECORD = 1.5  # or as in any step before
 
 
 class BareRun(BatchRun):
@@ -70,7 +71,7 @@ class BareRun(BatchRun):
         move = np.min(moves, axis=0)
         if self._strides and self._strides[-1].shape != move.shape:
             self._strides, self.edited = [], False
-        leaps = (move > LATENT_EDIT / math.sqrt(2)) & (len(self._strides) > 1)
+        leaps = (move > LATENT_EDIT / math.sqrt(2)) & (len(self._strides) > 1)  # a move is relative to both norms
         if leaps.any():
             strides = np.array(self._strides) * max(1, self.pace_to(now) / (self.pace or math.inf))
             leaps &= (move > _LEAP * strides[-2:].max(0)) & (move > _RECORD * strides.max(0))

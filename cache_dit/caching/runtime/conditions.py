@@ -34,22 +34,23 @@ class Snapshot:
     """
 
     def __init__(self, value: object) -> None:
-        if isinstance(value, _COPIED):
-            value = frozenset(value) if isinstance(value, set) else value.tobytes()
         self.value: Any = value
         self._version, self.sample = 0, None
         if isinstance(value, torch.Tensor):
-            if value.is_inference():
+            self._version = internals.write_count(value)
+            if not self._version and value.is_inference():
                 self.sample = _sample(value).clone()
-            else:
-                self._version = internals.write_count(value)
+        elif isinstance(value, _COPIED):
+            self.value = frozenset(value) if isinstance(value, set) else value.tobytes()
 
     def same(self, earlier: "Snapshot") -> bool:
         """Whether both hold the same plain value, object or tensor view. Only inference tensors cause a host sync."""
         a, b = self.value, earlier.value
+        if a is b:
+            return self._version == earlier._version and self._samples_agree(earlier)
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             return self.same_view(earlier) and self._version == earlier._version and self._samples_agree(earlier)
-        return a is b or (isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and a == b)
+        return isinstance(a, _PLAIN) and isinstance(b, _PLAIN) and a == b
 
     def same_view(self, earlier: "Snapshot") -> bool:
         """Whether both hold one tensor's memory, edited or not."""
@@ -171,6 +172,7 @@ class Conditions:
         self._time: list[str] = []
         self._compared: list[object] = []
         self._times: dict[trees.Path, tuple[Snapshot, ...]] = {}  # at the last two calls
+        self._has_more_times = False  # only then are those needed
         self._timelike: set[trees.Path] = set()  # further times, until one holds still
         self._calls = 0
         self._adapters = _Adapters()
@@ -181,7 +183,7 @@ class Conditions:
         if shapes != self._shapes or self._given != call.arguments.keys():
             self._sort_arguments(call)
         now, adapters = _snapshots(call.arguments, self._compared), self._adapters.update(call.target)
-        times = _snapshots(call.arguments, self._time)
+        times = _snapshots(call.arguments, self._time if self._has_more_times else ())
         self._times = {path: (*self._times.get(path, ())[-1:], snapshot) for path, snapshot in times.items()}
         found: list[trees.Path] = []
         self.rows = None
@@ -232,7 +234,7 @@ class Conditions:
         self._time = [name for name in times if name in self._roles] or list(filter(_is_plain_time, times[:1]))
         others = [name for name in list(call.arguments)[1:] if name not in self._time]
         self._compared = [name for name in others if not matches("control", name, self._roles)]
-        self._given = set(call.arguments)
+        self._given, self._has_more_times = set(call.arguments), len(times) > len(self._time)
 
     def _find_still_times(self) -> list[trees.Path]:
         """Track as conditioning, from now on, each further time that has stayed while the timestep has moved."""

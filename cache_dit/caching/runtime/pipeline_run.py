@@ -106,10 +106,11 @@ class PipelineRun(BatchRun):
             self._timesteps, self.steps = timesteps, None
         if not self.calls and not hasattr(scheduler, "step_index"):
             self._times = _time_tensors(call)
-        self._count_unstepped(call)
+        if not self.followed:
+            self._count_unstepped(call)
 
     def _count_unstepped(self, call: Call) -> None:
-        if not self.followed and call.target not in self.controlnets.values():
+        if call.target not in self.controlnets.values():
             self._unstepped += bool(self.see(time_of(call)))
 
     def _rewound(self, call: Call, step: int) -> int:
