@@ -110,6 +110,8 @@ def prepare(
     for model in models:
         with inspection.attention_backend(model, attention_backend):
             handlers[model] = layout.handler(model)
+            if attention_backend or config.attention_backend or config.ring_size:  # else the first call tells
+                _check_ring(model, layout.config, config.attention_backend or inspection.first_backend(model))
 
     def apply() -> None:
         for notice in config._ignored() + parts.notices:
@@ -172,7 +174,12 @@ def config_of(model: Module) -> ParallelismConfig | None:
 
 def check_attention_backend(model: Module, name: str) -> None:
     """Raise ValueError if the model runs under a ring that cannot use this backend."""
-    if (config := config_of(model)) and (config.ring_size or 1) > 1:
+    if config := config_of(model):
+        _check_ring(model, config, name)
+
+
+def _check_ring(model: Module, config: ParallelismConfig, name: str) -> None:
+    if (config.ring_size or 1) > 1 and config.backend is not ParallelismBackend.NATIVE:
         with refusing(model):
             check_ring(name)
 

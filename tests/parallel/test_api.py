@@ -188,6 +188,8 @@ def test_refusals_leave_the_model_as_it_was():
             enable_parallelism(unet)
         with pytest.raises(ValueError, match="'sage' attention backend"):
             cache_dit.enable_cache(model, parallelism_config=ParallelismConfig(ring_size=2, attention_backend="sage"))
+        with pytest.raises(ValueError, match="'flex' attention backend"):
+            parallel.prepare(model, ParallelismConfig(ring_size=2), attention_backend="flex")
         assert parallel.config_of(model) is parallel.config_of(unet) is None
 
         enable_parallelism(model)(**inputs)

@@ -105,6 +105,15 @@ class CFGGroup:
                 self._rejoin()
                 raise
 
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Inside, each half works by itself, and one that fails still serves the other's gathers of sharded weights."""
+        self.gatherer.apart = True
+        try:
+            yield
+        finally:
+            self._rejoin()
+
     def exchange(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The first half's `x` and the second's."""
         x = x.contiguous()

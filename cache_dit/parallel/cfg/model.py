@@ -109,9 +109,12 @@ class CFGModel:
                     return compute(lambda call: self._on_batch(call, kind, cached is not None))
                 split = CallSplit.WHOLE
             self._note_split(branch, split)
+            if split is CallSplit.WHOLE and self.whole:
+                return compute(self.whole)
+            with halves.apart():
+                output = compute(self._on_half)  # on both halves, to learn what such a call returns
             if split is CallSplit.WHOLE:
-                return compute(self.whole or self._on_half)
-            output = compute(self._on_half)  # on both halves, to learn what such a call returns
+                return output
             _remember(self._templates, kind, _template(output) if _is_plain(output) else None)
             if branch and owner != halves.index:
                 branch.memory.clear()
@@ -170,9 +173,11 @@ class CFGModel:
 
     def _try_batch(self, call: Call, kind: object) -> object:
         """Make the call whole and in halves, and note whether the results agree. Returns the whole call's output."""
-        output = self._on_half(call)
+        with self.halves.apart():
+            output = self._on_half(call)
         try:
-            half = self._on_half(batches.half_of(call, self.halves.index))
+            with self.halves.apart():
+                half = self._on_half(batches.half_of(call, self.halves.index))
             agrees = batches.agree(half, output, self.halves.index, inspection.is_quantised(call.target))
         except (AssertionError, LookupError, RuntimeError, ValueError):  # the model cannot take half of this batch
             if self.halves.half.state.lost:

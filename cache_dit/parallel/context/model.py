@@ -17,7 +17,6 @@ from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.errors import Unshardable, refusing
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
-from cache_dit.parallel.context.attention.kernels import check_ring
 from cache_dit.parallel.context.foreign import ForeignCode, around_hooks
 from cache_dit.parallel.context.native import NativeBackend
 from cache_dit.parallel.structure import Structure
@@ -57,8 +56,6 @@ class ParallelModel:
                 from cache_dit.parallel.context.blockwise import ShardedBlocks  # it registers an operator with torch
 
                 self.backend = ShardedBlocks(model, config, group)
-                if (config.ring_size or 1) > 1:
-                    check_ring(inspection.first_backend(model))
 
     def __call__(self, call: Call) -> object:
         model, group = trees.unwrapped(call.target), self.group

@@ -184,7 +184,7 @@ def test_compiled_blocks_keep_the_chosen_kernel():
                     model(**inputs)
                 names |= {event.name for event in profile.events()}
             cache_dit.disable_parallelism(model)
-            assert "cache_dit::attention" in names
+            assert ("cache_dit::attention" in names) == (model is wan)  # a user's processor runs uncompiled
             return any("flash_attention" in name for name in names)
 
         assert not flash_is_used(stack, {"x": torch.ones(1, 9, 8).cumsum(1)})

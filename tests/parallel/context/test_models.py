@@ -60,7 +60,7 @@ def test_every_layout_matches_one_process(name):  # diffusers 12443
         for group, layout in runs + [(None, layout) for layout in LAYOUTS[4][:2][chosen]]:
             parallel.enable_parallelism(model, *layout, group=group)
             assert error(model(**inputs), expected) < 1e-5, layout
-        assert cases.gathers(model) == 1  # only after the last block
+        assert cases.gathers(model) == len(inputs.get("x", [0]))  # only the output; Z-Image's is a list of samples
         return rows_through_linears(model, inputs)
 
     rows = on_ranks(4, work)
