@@ -15,6 +15,7 @@ from cache_dit.models import conventions
 from cache_dit.tuning.requests import takes_files
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+_NOT_A_REQUEST = 'is not one JSON object, such as {"prompt": "a red boot", "seed": 0}'
 
 
 class _Parser(argparse.ArgumentParser):
@@ -126,10 +127,9 @@ def _requests(path: str) -> dict[str, dict[str, Any]]:
         try:
             request = json.loads(line, object_pairs_hook=files.without_repeats)
         except (ValueError, RecursionError) as error:
-            request = getattr(error, "msg", error)
-            where += f" ({request})"
+            raise CommandError(f"{where} {_NOT_A_REQUEST}: {getattr(error, 'msg', error)}") from None
         if not isinstance(request, dict):
-            raise CommandError(f'{where} is not one JSON object, such as {{"prompt": "a red boot", "seed": 0}}')
+            raise CommandError(f"{where} {_NOT_A_REQUEST}")
         folder = Path(path).parent
         found[where] = {key: _in(folder, value) if takes_files(key) else value for key, value in request.items()}
     return found

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import math
 from typing import Any
 
 from cache_dit import checks
@@ -28,16 +29,16 @@ def checked(args: argparse.Namespace) -> tuple[type, list[dict[str, Any]]]:
     for index, (where, line) in enumerate((lines or {"the call": {}}).items()):
         if args.requests:
             _check_values(cls, line, f"{where}:", _SET_HERE, ["seed"])
-        request = {"seed": args.seed + index} | shared | line
+        request = shared | line
         for key, default in defaults.items():
             if key not in request and (key == "prompt" or default is inspect.Parameter.empty):
                 how = "--prompts FILE, with one prompt a line" if key == "prompt" else f"--set {key}=VALUE"
                 raise CommandError(f"{cls.__name__} needs " + (f"{key!r} in {where}" if args.requests else how))
-        with explained(f"cannot use {where}"):
-            (seeded,) = requests.checked(cls, [request])
+        with explained("bad request"):
+            seeded = requests.one_checked(cls, request, where, args.seed + index)
         if seeded.steps is None:
             raise CommandError(f"{cls.__name__} has no default number of steps; give --steps")
-        found.append(request | {"num_inference_steps": seeded.steps})
+        found.append(request | {"num_inference_steps": seeded.steps, "seed": seeded.seed})
     return cls, found
 
 
@@ -63,7 +64,8 @@ def _check_values(cls: type, given: dict[str, Any], where: str, reserved: dict[s
     for key, value in given.items():
         if key in reserved:
             raise CommandError(f"{where} {key} is not allowed; {reserved[key]}")
-        if isinstance(value, str) and isinstance(defaults.get(key), int | float):
+        is_no_number = isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value))
+        if is_no_number and isinstance(defaults.get(key), int | float):
             raise CommandError(f"{where} {key} takes a value like its default, {defaults[key]}; got {value!r}")
         with explained(f"cannot open {where} {key}={value}"):
             requests.opened(key, value)

@@ -27,6 +27,8 @@ def result_for(path: Path, steps: set[int | None]) -> Result:
         raise CommandError(f"--config {name} has nothing to compare" + " without torchrun" * bool(needs_ranks))
     if needs_ranks:
         result.notes.append(f"The parallelism_config of {name} is left out: there is one rank. Start with torchrun.")
+    else:
+        result.loaded_by = f"**cache_dit.load_configs({name!r})"
     own = getattr(result.settings.get("cache_config"), "num_inference_steps", None)
     if own is not None and (others := steps - {own}):
         result.notes.append(f"{name} is written for {own} steps, and this comparison has {others.pop()}.")

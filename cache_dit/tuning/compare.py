@@ -66,7 +66,7 @@ class Comparison(list[Result]):
         self.uncached, self.min_psnr = runner.uncached, min_psnr
         listed = [{key: _shown(value) for key, value in each.arguments.items()} for each in runner.requests]
         shared = {key: value for key, value in listed[0].items() if all(each.get(key) == value for each in listed)}
-        self.described = runner.described() | {
+        self.described: dict[str, Any] = runner.described() | {
             "arguments": {key: value for key, value in shared.items() if key not in ("prompt", "num_inference_steps")},
             "requests": listed,
             "prompts": [each.get("prompt") for each in listed],
@@ -76,6 +76,7 @@ class Comparison(list[Result]):
             "calibration_seeds": [],
         }
         self._pictures = Spool()  # by result and request
+        self._writes = runner.ranks.is_first
         self._said: set[str] = set()
 
     def measure(self, runner: Runner, after_each: Callable[[bool], object] = lambda _: None) -> None:
@@ -121,7 +122,7 @@ class Comparison(list[Result]):
         is_uncached = result is self.uncached
         pixels = runner.run_uncached(index) if is_uncached else runner.run(result, index)
         with runner.ranks.together():
-            if runner.ranks.is_first and (room if is_uncached else (self.uncached, index) in self._pictures):
+            if self._writes and (room if is_uncached else (self.uncached, index) in self._pictures):
                 pictures = report.encode(pixels, None if is_uncached else runner.uncached_pixels(index))
                 self._pictures[result, index] = json.dumps(pictures).encode()
 
@@ -180,7 +181,7 @@ class Comparison(list[Result]):
         Under torchrun only the first rank has the pictures, and the others write nothing.
         """
         folder = Path(folder)
-        if (self.uncached, 0) in self._pictures:
+        if self._writes:
             folder.mkdir(parents=True, exist_ok=True)
             self.write_figures(folder)
             figures = self.figures()

@@ -62,26 +62,33 @@ def input_shapes(pipe: Pipeline, request: SeededRequest) -> tuple[torch.Size, ..
 
 
 def step_seconds(pipe: Pipeline, request: SeededRequest, count: int) -> list[float]:
-    """How long each of the first `count` steps takes, or each step of a shorter loop. No cache may be on."""
+    """How long each of the first `count` steps takes, or each step of a shorter loop. No cache may be on.
+
+    Where the scheduler cannot be followed, each call of the model counts as a step.
+    """
     device, scheduler = internals.execution_device(pipe), getattr(pipe, "scheduler", None)
+    followed = [scheduler] if scheduler is not None and hooks.can_hook_step(scheduler) else []
     times: list[float] = []
 
+    def tick() -> None:
+        times.append(_now(device))
+        if len(times) > count:
+            raise _SeenEnough
+
     def on_call(call: Call) -> object:
-        if not times:
-            times.append(_now(device))
+        if not times or not followed:
+            tick()
         return call()
 
     def on_step(stepped: Scheduler, arguments: trees.Arguments) -> object:
         if stepped is scheduler:
-            times.append(_now(device))
-        if len(times) > count:
-            raise _SeenEnough
+            tick()
         return next(iter(arguments.values()))
 
     with (
         suppress(_SeenEnough),
         hooks.scoped(HookOrder.STEPS, dict.fromkeys(pipelines.denoisers(pipe).values(), on_call)),
-        hooks.hook_step(on_step, [scheduler] if scheduler and hooks.can_hook_step(scheduler) else []),
+        hooks.hook_step(on_step, followed),
     ):
         _call(pipe, request)
     if len(times) < 2:
@@ -96,7 +103,7 @@ def gives_latents(request: SeededRequest) -> bool:
 def _call(pipe: Any, request: SeededRequest) -> Any:
     """A pipeline tidies up only at the end of a call. If it does not get there, that is done here."""
     arguments = request.arguments | ({} if gives_latents(request) else {"output_type": "np"})
-    parts = [part for model in pipelines.denoisers(pipe).values() for part in trees.submodules(model)]
+    parts: list[Any] = [part for model in pipelines.denoisers(pipe).values() for part in trees.submodules(model)]
     processors = {part: part.processor for part in parts if hasattr(part, "set_processor")}
     try:
         with _seeded(internals.execution_device(pipe), request.seed):

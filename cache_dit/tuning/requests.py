@@ -37,18 +37,17 @@ def checked(cls: type, requests: Iterable[Mapping[str, Any]]) -> list[SeededRequ
     """Refuse what can be told from the signature of a pipeline's class."""
     if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
         raise TypeError(f"requests must be a list of dicts, such as [{{'prompt': 'a boot'}}]; got {requests!r:.80}")
-    found = [_checked(cls, request, index) for index, request in enumerate(requests)]
+    found = [one_checked(cls, request, f"requests[{index}]", index) for index, request in enumerate(requests)]
     if not found:
         raise ValueError("requests must hold at least one request; got an empty list")
     return found
 
 
-def _checked(cls: type, request: Mapping[str, Any], index: int) -> SeededRequest:
-    name = f"requests[{index}]"
+def one_checked(cls: type, request: Mapping[str, Any], name: str, default_seed: int) -> SeededRequest:
     if not isinstance(request, Mapping):
         raise TypeError(f"{name} must be a dict of the pipeline's keywords; got {request!r:.80}")
     arguments, defaults = dict(request), defaults_of(cls)
-    seed = arguments.pop("seed", index)
+    seed = arguments.pop("seed", default_seed)
     checks.number(f"the seed of {name}", seed, 0, whole=True)
     if seed > LARGEST_SEED:
         raise ValueError(f"the seed of {name} must be under 2**64; got {seed}")

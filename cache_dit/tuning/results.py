@@ -56,6 +56,7 @@ class Result:
     fewer_steps: float | None = None  # how many times fewer steps each request is given
     plan: str | None = None  # the file that the settings came from, if a plan, ...
     config: str | None = None  # ... or a file of settings
+    loaded_by: str | None = None  # the code that gives the settings, where that is shorter than spelling them
     beside: str | None = None  # for a file's row, the dial's row that costs the same
     error: str | None = None  # why the setting failed; it then has no samples
     optimizations: Keywords = field(default_factory=dict)  # what was on, with the backend that "auto" chose
@@ -115,11 +116,9 @@ class Result:
     def code(self) -> str:
         if self.kind in (Kind.UNCACHED, Kind.FEWER_STEPS):
             return f"pipe(..., num_inference_steps={self.steps})"
-        if self.plan:
-            return f"cache_dit.enable_cache(pipe, cache_config=cache_dit.Plan.load({self.plan!r}))"
-        if self.config:
-            return f"cache_dit.enable_cache(pipe, **cache_dit.load_configs({self.config!r}))"
-        return f"cache_dit.enable_cache({', '.join(filter(None, ['pipe', setting.spelled(self.settings)]))})"
+        plan = self.plan and f"cache_config=cache_dit.Plan.load({self.plan!r})"
+        keywords = plan or self.loaded_by or setting.spelled(self.settings)
+        return f"cache_dit.enable_cache(pipe, {keywords})" if keywords else "cache_dit.enable_cache(pipe)"
 
     def figures(self) -> dict[str, Any]:
         """Plain data, as in results.json, less what was not measured."""

@@ -41,7 +41,8 @@ class Floor:
 
     def __str__(self) -> str:
         psnr = None if self.min_psnr is None else f"{self.min_psnr:g} dB"
-        return " and ".join(filter(None, [psnr, self.max_lpips is not None and f"LPIPS {self.max_lpips:g}"]))
+        lpips = None if self.max_lpips is None else f"LPIPS {self.max_lpips:g}"
+        return " and ".join(filter(None, [psnr, lpips]))
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ from cache_dit.caching.plans.recording import Recorder
 from cache_dit.caching.settings import MODEL_SETTINGS
 from cache_dit.logger import init_logger
 from cache_dit.models.protocols import Pipeline
+from cache_dit.optimize import kernels
 from cache_dit.tuning import metrics
 from cache_dit.tuning import requests as request
 from cache_dit.tuning import settings as setting
@@ -38,7 +39,7 @@ class Tuned(Result):
     """What `tune` has found. `enable_cache(pipe, **settings)` puts it on."""
 
     floor: str = ""
-    lossless: bool = False  # nothing else held the floor, so these settings give the uncached result
+    lossless: bool = False  # nothing lossy held the floor, so these settings change at most the rounding
     miss_rate: float = 0.0  # the share of new requests that can be expected to miss the floor
     fitted: list[int] = field(default_factory=list)  # the requests that the plan was learnt from
     dropped: dict[str, str] = field(default_factory=dict)  # why, by ingredient
@@ -62,13 +63,11 @@ class Tuned(Result):
 
     def _findings(self) -> list[str]:
         count = len(self.samples)
-        if self.lossless:
-            found = "was found to hold" if self.stopped else "holds"
-            lines = [f"Nothing faster {found} {self.floor}, so these settings are lossless, and save no time."]
-        else:
+        lines = [f"Nothing lossy was found to hold {self.floor}, so these settings are lossless."] * self.lossless
+        if self.miss_rate:  # or else they give the uncached result
             lpips = f", LPIPS {self.lpips:.3f} (worst {self.worst_lpips:.3f})" * (not math.isnan(self.lpips))
             unfitted = f", of which {count - len(self.fitted)} were not used to fit the plan" * bool(self.fitted)
-            lines = [
+            lines += [
                 f"{self.seconds:.2f} s a request: {self.time_speedup:.2f} times as fast as uncached, with"
                 f" {self.work_speedup:.2f} times less work.",
                 f"PSNR {self.psnr:.1f} dB (worst {self.worst_psnr:.1f}){lpips}.",
@@ -209,6 +208,11 @@ def _try_without_plan(search: Search) -> None:
             search.descend(search.steps)
 
 
+def _is_lossless(settings: Keywords) -> bool:
+    others = {name: value for name, value in settings.items() if name not in ("compile", "attention_backend")}
+    return others == LOSSLESS and not kernels.is_lossy(settings.get("attention_backend", "native"))
+
+
 def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None) -> Tuned:
     """The search's best, or else the uncached result."""
     runner, (recipe, count) = search.runner, search.best or (Recipe(LOSSLESS), search.steps)
@@ -228,7 +232,7 @@ def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None
     return Tuned(
         **vars(measured),
         floor=str(search.floor),
-        lossless=not found,
+        lossless=_is_lossless(measured.settings),
         miss_rate=1 / (len(runner.requests) - len(fitted) + 1) if found else 0.0,
         fitted=fitted,
         dropped={name: reason for name, reason in dropped.items() if name not in recipe.ingredients},

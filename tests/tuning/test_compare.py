@@ -115,6 +115,20 @@ def test_a_pipeline_that_is_already_quantised(pipe):
 
 
 @pytest.mark.slow
+def test_a_lora_and_offload_are_part_of_the_pipeline(pipe):
+    torch.manual_seed(0)
+    layer, width = "transformer.transformer_blocks.0.attn.to_v", pipe.transformer.inner_dim
+    pipe.load_lora_weights(
+        {f"{layer}.lora_A.weight": torch.randn(2, width), f"{layer}.lora_B.weight": torch.randn(width, 2) / 9}
+    )
+    requests = [request | {"joint_attention_kwargs": {"scale": 0.5}} for request in requests_for(pipe, 1, 6)]
+    pipe.enable_model_cpu_offload(device="cpu")
+    by_hand, before = psnrs(pipe, requests, {"speedup": 2}), state_of(pipe)
+    (result,) = cache_dit.compare(pipe, requests, [{"speedup": 2}])
+    assert scores(result) == pytest.approx(by_hand, abs=0.01) and state_of(pipe) == before
+
+
+@pytest.mark.slow
 def test_a_pipeline_that_swaps_its_attention_for_a_call_gets_it_back():
     pixart = reference.load("pixart")
     request = reference.arguments(pixart, 0, 4) | {"pag_scale": 2.0}

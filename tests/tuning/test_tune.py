@@ -11,6 +11,7 @@ import yaml
 import cache_dit
 from benchmarks import launch
 from benchmarks.models import reference
+from cache_dit import parallel
 from cache_dit.tuning import search, settings
 from tests.support import cases
 from tests.tuning.support import STEPS_ONLY, on_call, picture, psnrs, raising, requests_for, state_of
@@ -95,8 +96,9 @@ def test_a_pipeline_whose_steps_cannot_be_skipped_says_why(pipe):
             return getattr(scheduler, name)
 
     pipe.scheduler = Proxy()
-    best = cache_dit.tune(pipe, requests_for(pipe, 1, 4), min_psnr=5, **STEPS_ONLY)
+    best = cache_dit.tune(pipe, requests_for(pipe, 2, 4), min_psnr=5, compile=False, quantize_config=None)
     assert best.lossless and "scheduler" in best.dropped["speedup"]
+    assert not best.dropped.get("attention_backend='auto'", "").startswith(("failed", "not tried"))
 
 
 @pytest.mark.slow
@@ -171,6 +173,20 @@ def test_what_a_file_cannot_hold_is_refused(keywords, tmp_path):
     with pytest.raises(ValueError, match=r"cannot hold (offload|backend)="):
         settings.save(keywords, tmp_path / "a.yaml", [])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_settings_parallelism_is_measured_and_undone(pipe):
+    requests = requests_for(pipe, 1, 4)
+
+    def work(rank):
+        (result,) = cache_dit.compare(
+            pipe, requests, [{"parallelism_config": cache_dit.ParallelismConfig(ring_size=2)}]
+        )
+        return result.psnr, result.seconds, parallel.group_of(pipe)
+
+    first, second = launch.on_ranks(2, work)
+    assert first == second and first[0] > 80 and first[2] is None
 
 
 @pytest.mark.slow
