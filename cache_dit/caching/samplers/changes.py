@@ -7,7 +7,7 @@ import numpy as np
 
 from cache_dit.caching.steps.solver import Array
 
-WIDEST_GAP = 1.5  # in gaps of the schedule without changes: sooner than exceed it, more steps are computed
+WIDEST_GAP = 1.15  # in gaps of the schedule without changes: sooner than exceed it, more steps are computed
 
 
 def changed_steps(sigmas: Array, changes_at: Sequence[float], tolerance: float) -> list[int]:
@@ -21,9 +21,12 @@ def changed_steps(sigmas: Array, changes_at: Sequence[float], tolerance: float) 
 
 
 def respaced(computed: frozenset[int], changes: Sequence[int], steps: int) -> frozenset[int]:
-    """A schedule like `computed` that has each change, and the step after it, which gives the new history a slope."""
+    """A schedule like `computed` that has each change and its two neighbours.
+
+    The one before repays the forecasts' error while it can be measured. The one after gives the new history a slope.
+    """
     time = np.interp(np.arange(steps + 1), [*sorted(computed), steps], np.arange(len(computed) + 1))
-    needed = {0, *changes, *(step + 1 for step in changes), steps}
+    needed = {0, *(step + offset for step in changes for offset in (-1, 0, 1)), steps}
     counts = dict.fromkeys(pairwise(sorted(needed)), 1)  # of the computed steps from each needed one to the next
     while gaps := {(a, b): (time[b] - time[a]) / count for (a, b), count in counts.items() if count < b - a}:
         widest = max(gaps, key=gaps.__getitem__)

@@ -120,9 +120,9 @@ def describe(sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments,
 
 
 def _memory(response: Array) -> float:
-    """The share of a typical latent's image that comes from outputs before the last one."""
+    """The share of a latent's image that comes from outputs before the last one: its upper quartile over the steps."""
     weights = abs(response[2:-1])
-    return float(np.median(np.tril(weights).sum(1) / (weights.sum(1) + 1e-12))) if len(weights) else 1.0
+    return float(np.quantile(np.tril(weights).sum(1) / (weights.sum(1) + 1e-12), 0.75)) if len(weights) else 1.0
 
 
 def _denoiser(sigma: float, is_flow: bool, stochastic: bool) -> tuple[float, float]:

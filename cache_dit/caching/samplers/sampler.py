@@ -138,7 +138,8 @@ class _SamplerRun:
         self.driver = Driver(forecaster, self.notes.warn_once, self.changes)
         if self.changes:
             self.driver.computed = respaced(planned, self.changes, solver.steps)
-        if (count := len(self.driver.computed)) > len(planned):
+        count = len(self.driver.computed)
+        if count - len(planned) > (solver.steps - len(planned)) / 4:  # that much of the saving is lost
             self.notes.warn_once(
                 "conditioning_changes",
                 f"The model changes at {len(self.changes)} of {solver.steps} steps, so {count} are computed instead of"

@@ -6,6 +6,7 @@ import itertools
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tqdm import trange
 
 import cache_dit
 from benchmarks.fidelity import samplers
-from benchmarks.models import k_samplers
+from benchmarks.models import k_samplers, reference
 
 VARIANCES = torch.logspace(-2, 0.5, 32).view(1, 2, 4, 4)
 NOISE = torch.randn(3, 2, 4, 4, generator=torch.Generator().manual_seed(0))
@@ -313,6 +314,26 @@ def test_each_thread_is_told_of_its_own_run():
         assert (other.submit(stats, wrapped).result().steps, stats(wrapped).steps) == (12, 20)
 
 
+@pytest.mark.slow
+def test_a_pipelines_plan_gives_a_sampler_the_pipelines_result():
+    pipe, model = reference.load("wan"), k_samplers.Denoiser("wan", batch=1, guidance=1)
+    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    plan = cache_dit.calibrate(pipe, lambda pipe: reference.generate(pipe, 1, 12, guidance=1), speedup=2, cost=4)
+    expected = reference.generate(cache_dit.enable_cache(pipe, plan), 0, 12, guidance=1)
+    wrapped = cache_dit.wrap_sampler(euler, cache_config=plan)
+    with torch.no_grad():
+        latents = wrapped(model, model.noise, pipe.scheduler.sigmas)
+    assert (stats(wrapped).computed_steps, notes(wrapped)) == (list(plan.computed), [])
+    torch.testing.assert_close((latents / 2 + 0.5).clamp(0, 1), expected, atol=1e-3, rtol=0)
+
+
+def test_a_value_that_passes_through_zero_brings_no_warning():
+    wrapped = cache_dit.wrap_sampler(euler, 3)
+    arguments = lambda x, sigma: x / (1 + sigma[0] ** 2), 10 * NOISE, torch.linspace(10, 0, 31)
+    assert error(wrapped(*arguments), euler(*arguments)) < 0.01
+    assert notes(wrapped) == []
+
+
 def test_a_model_may_be_called_by_keyword():
     def by_keyword(model, x, sigmas):
         return euler(lambda x, sigma: model(t=sigma, latents=x), x, sigmas)
@@ -425,8 +446,8 @@ def test_a_change_that_it_is_told_of_costs_little(places, kind):
     bounds = [torch.lerp(*SIGMAS[kind](28)[int(place) :][:2], place % 1) for place in places]
     model, told = Switching(kind, bounds), cache_dit.wrap_sampler(euler, 2, changes_at=bounds)
     uncached, cached = model.sample(euler, 28), model.sample(told, 28)
-    assert (model.calls, notes(told)) == (14, [])
-    assert error(cached, uncached) < error(model.sample(euler, 14), uncached) / 4
+    assert 14 <= model.calls <= 16 and notes(told) == []
+    assert error(cached, uncached) < error(model.sample(euler, model.calls), uncached) / 4
 
 
 def test_changes_outside_the_run_change_nothing():
