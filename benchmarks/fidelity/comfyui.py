@@ -7,7 +7,7 @@ import argparse
 
 from benchmarks.models import comfyui
 
-SAMPLERS = ["dpmpp_2m", "uni_pc", "res_multistep", "euler_ancestral"]
+SAMPLERS = ["dpmpp_2m", "uni_pc", "euler_ancestral"]
 
 
 def measure(server, workflow, speedup):

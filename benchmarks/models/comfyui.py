@@ -78,9 +78,9 @@ class Server:
             time.sleep(0.1)
         raise RuntimeError(f"ComfyUI does not answer:\n{self.log[-4000:]}")
 
-    def queue(self, latent, **extras):
+    def queue(self, latent):
         Node("ReferenceResult", latent=latent).added_to(graph := {})
-        return self.request("/prompt", {"prompt": graph, **extras})["prompt_id"]
+        return self.request("/prompt", {"prompt": graph})["prompt_id"]
 
     def history(self, ticket):
         return self.wait_for(lambda: self.request(f"/history/{ticket}").get(ticket))
@@ -192,9 +192,9 @@ class Workflow:
     def two_samplers(self):
         self.stages = 2
 
-    def prompt_switch(self, at=0.5):
-        first = Node("ConditioningSetTimestepRange", conditioning=self.inputs["positive"], start=0, end=at)
-        second = Node("ConditioningSetTimestepRange", conditioning=self._prompt(self.seed + 1), start=at, end=1)
+    def prompt_switch(self):
+        first = Node("ConditioningSetTimestepRange", conditioning=self.inputs["positive"], start=0, end=0.5)
+        second = Node("ConditioningSetTimestepRange", conditioning=self._prompt(self.seed + 1), start=0.5, end=1)
         self.inputs["positive"] = Node("ConditioningCombine", conditioning_1=first, conditioning_2=second)
 
     def controlnet(self):

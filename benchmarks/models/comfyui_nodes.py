@@ -8,9 +8,11 @@ from pathlib import Path
 
 import diffusers
 import torch
+from safetensors.torch import load_file
+
+# isort: split
 from comfy import controlnet, latent_formats, model_base, model_patcher, supported_models_base
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
-from safetensors.torch import load_file
 
 WEIGHTS = Path(__file__).resolve().parent / "weights"
 FLUX = WEIGHTS.parents[2] / "cache_dit" / "cli" / "demo_pipeline"
@@ -18,7 +20,7 @@ PROMPTS = json.loads((WEIGHTS / "prompts.json").read_text())
 CLASSES = {"flux": "FluxTransformer2DModel", "pixart": "PixArtTransformer2DModel", "wan": "WanTransformer3DModel"}
 SHAPES = {"flux": (4, 16, 16), "pixart": (4, 16, 16), "wan": (3, 3, 20, 20)}
 CPU = torch.device("cpu")
-TIMES: list[float] = []  # the timestep of each call that reached a network, until `ReferenceResult` takes them
+TIMES: list[float] = []  # the timestep of each call that reached a network since a model was loaded
 
 
 class Network(torch.nn.Module):
@@ -97,6 +99,7 @@ NODE_CLASS_MAPPINGS = {}
 
 @node({"name": (list(CLASSES),), "batch": ("INT", {"min": 1})}, "MODEL", "LATENT")
 def loader(name, batch):
+    TIMES.clear()  # a cancelled workflow has left some
     return model_patcher.ModelPatcher(Model(name), CPU, CPU), {"samples": torch.zeros(batch, *SHAPES[name])}
 
 
@@ -114,9 +117,23 @@ def control():
     return (controlnet.ControlNet(Stripes(), load_device=CPU),)
 
 
+@node({"model": ("MODEL",)}, "MODEL")
+def watcher(model):
+    """Prints a line whenever the sampler hands ComfyUI a latent to preview."""
+
+    def sample(executor, guider, sigmas, extra_args, callback, *rest):
+        def preview(step, denoised, *others):
+            print("a finite preview" if denoised.isfinite().all() else "a broken preview", flush=True)
+            callback(step, denoised, *others)
+
+        return executor(guider, sigmas, extra_args, preview, *rest)
+
+    clone = model.clone()
+    clone.add_wrapper(WrappersMP.SAMPLER_SAMPLE, sample)
+    return (clone,)
+
+
 @node({"latent": ("LATENT",)})
 def result(latent):
-    """Puts the latent, and the timesteps of the network's calls since the last result, in `/history`."""
-    times = TIMES.copy()
-    TIMES.clear()
-    return {"ui": {"latent": latent["samples"].tolist(), "times": times}}
+    """Puts the latent, and the timesteps of the network's calls in this workflow, in `/history`."""
+    return {"ui": {"latent": latent["samples"].tolist(), "times": TIMES.copy()}}
