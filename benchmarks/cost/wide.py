@@ -23,7 +23,7 @@ def now():
     return clock()
 
 
-def model(name, size):
+def model(name, size, share_memory=not CUDA):
     """`size` is "full" (FLUX.1-dev, Wan 14B), "shallow" (three blocks of FLUX.1-dev or Wan 1.3B) or "tiny"."""
     with torch.device("meta"):
         if name == "flux":
@@ -42,7 +42,7 @@ def model(name, size):
         if weight.shape not in large:
             state[key] = torch.empty(weight.shape, **like).normal_(std=0.01)
             state[key] += weight.ndim == 1 and "norm" in key and key.endswith("weight")
-            large |= {weight.shape: state[key]} if weight.numel() > 2**24 and not CUDA else {}
+            large |= {weight.shape: state[key]} if weight.numel() > 2**24 and share_memory else {}
         state.setdefault(key, large.get(weight.shape))
     net.load_state_dict(state, assign=True)
     for part in net.modules():  # Wan's rotary tables

@@ -124,7 +124,7 @@ class _Graph:
     def __call__(self, *args: object, **kwargs: object) -> object:
         module = self.module()
         assert module is not None
-        eager = torch.compiler.is_compiling() or internals.in_dispatch_mode()  # the first is the user's own graph
+        eager = torch.compiler.is_dynamo_compiling() or internals.in_dispatch_mode()  # in a user's graph, or a counter
         if eager or (self.compiler.gpu_only and not _on_gpu((args, kwargs))):
             return internals.plain_call(module)(*args, **kwargs)
         args, kwargs = tuple(map(_canonical, args)), {name: _canonical(x) for name, x in kwargs.items()}

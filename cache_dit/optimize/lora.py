@@ -21,7 +21,7 @@ class _Scales(dict):
         self.kept_for: object = None
 
     def __getitem__(self, name: str) -> Any:
-        if torch.compiler.is_compiling() and name in self.tensors:
+        if torch.compiler.is_dynamo_compiling() and name in self.tensors:
             return self.tensors[name]
         return super().__getitem__(name)
 

@@ -51,7 +51,7 @@ def test_a_named_backend_is_one_models_and_comes_off():
     with optimize.temporarily(pipe):
         assert torch.equal(picture(pipe), expected)
     assert backends(pipe) == {"_native_math"}
-    optimize.undo(pipe)
+    cache_dit.disable_cache(cache_dit.enable_cache(pipe, speedup=2))
     assert torch.equal(picture(pipe), expected)
 
 
@@ -84,16 +84,15 @@ def test_auto_drops_a_backend_that_ignores_masks_when_one_arrives(install):
 
 
 @pytest.mark.slow
-def test_auto_chooses_before_anything_is_compiled_or_cached(install):
-    install("_native_cudnn", 5)
-    pipe, graphs = cache_dit.enable_cache(short("wan"), speedup=2), Graphs()
+def test_auto_chooses_before_anything_is_compiled_or_cached(monkeypatch):
+    monkeypatch.setattr(kernels.AttentionSample, "seconds", lambda _, name, __: 1 + (name != "_native_math"))
+    pipe, graphs = cache_dit.enable_cache(short(), speedup=2), Graphs()
+    del pipe.transformer.transformer_blocks[:]
     expected = picture(pipe, 8)
-    optimize.prepare(pipe, attention_backend="auto")()
-    assert torch.equal(picture(pipe, 8), expected) and backends(pipe) == {"_native_cudnn"}
-    pipe = short("wan")
-    install("_native_flash", 20)
     optimize.prepare(pipe, attention_backend="auto", compile=graphs.options)()
-    assert close(picture(pipe), picture(short("wan"))) and graphs.made >= 1
+    first = picture(pipe, 8)
+    assert close(first, expected) and torch.equal(picture(pipe, 8), first)
+    assert backends(pipe) == {"_native_math"} and graphs.made == 1
 
 
 def test_auto_on_the_real_kernels_leaves_the_picture_and_the_seed(caplog):
@@ -103,6 +102,22 @@ def test_auto_on_the_real_kernels_leaves_the_picture_and_the_seed(caplog):
         optimize.prepare(pipe, attention_backend="auto")()
         assert close(picture(pipe), expected) and torch.equal(torch.get_rng_state(), state)
         assert optimize.applied(pipe)["attention_backend"] in kernels.exact_backends() and codes(caplog) == []
+
+
+def test_a_trial_leaves_a_processors_count_and_the_arguments_alone():
+    class Counting(type(short().transformer.transformer_blocks[0].attn.processor)):
+        calls = 0
+
+        def __call__(self, attn, *args, log=None):
+            self.calls += 1
+            log.append(self.calls)
+            return super().__call__(attn, *args)
+
+    pipe, log = short(), []
+    pipe.transformer.transformer_blocks[0].attn.set_processor(Counting())
+    optimize.prepare(pipe, attention_backend="auto")()
+    picture(pipe, joint_attention_kwargs={"log": log})
+    assert log == [1, 2] and optimize.notes(pipe) == {}
 
 
 @pytest.mark.parametrize(("spoil", "said"), [(lambda out: out * 1.02, []), (lambda out: out / 0, ["lossy_attention"])])

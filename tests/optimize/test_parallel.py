@@ -5,6 +5,7 @@ import pytest
 import cache_dit
 from benchmarks.launch import on_ranks
 from cache_dit import optimize
+from cache_dit.models import internals
 from cache_dit.optimize import kernels
 from tests.optimize.support import LAYOUTS, Graphs, close, picture, short
 
@@ -30,6 +31,19 @@ def test_the_picture_is_that_of_one_process(layout, parallel_first):
         return graphs.made, graphs.runs
 
     assert all(1 <= made <= 2 and runs >= 6 for made, runs in on_ranks(2, work))
+
+
+def test_ring_refuses_a_backend_that_gives_no_log_sum_exp(monkeypatch):
+    pipe = short()
+    monkeypatch.setitem(internals.attention_backends(), kernels.table()["flex"], lambda query, **_: query)
+
+    def work(rank):
+        cache_dit.enable_parallelism(pipe, ring_size=2)
+        with pytest.raises(ValueError, match=r"'flex'.*log-sum-exp"):
+            cache_dit.enable_cache(pipe, attention_backend="flex")
+        return optimize.applied(pipe)
+
+    assert on_ranks(2, work) == [{}, {}]
 
 
 def test_ranks_that_time_the_backends_differently_still_agree(monkeypatch):
