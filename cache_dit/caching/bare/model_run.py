@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cache_dit import trees
-from cache_dit.caching.bare.fingerprint import TIE, Fingerprint, is_sharded_by_caller
+from cache_dit.caching.bare.fingerprint import RELATED, TIE, Fingerprint, is_sharded_by_caller
 from cache_dit.caching.bare.run import BARE, BareRun
 from cache_dit.caching.bare.warmup import WarmupCall
 from cache_dit.caching.runtime.conditions import is_cfg_branch
@@ -56,7 +56,9 @@ class ModelRun(BareRun):
         return bool(counted_out) or self.reverses(now) or (self.jumps(now) and not self._is_next(now))
 
     def _is_next(self, now: Fingerprint) -> bool:
-        """Whether the call has the last step's shape and conditioning, and its time moves at about the last pace."""
+        """Whether all is as in the last step but for the latents, in a loop that has not been renewing their noise."""
+        if len(self._strides) < 2 or np.max(self._strides) > RELATED / 2:
+            return False
         alike = (now.latents[0] == call.latents[0] and not now.conditioning_distance(call) for call in self.latest)
         return self.pace / 2 < self.pace_to(now) < 2 * self.pace and any(alike)
 
