@@ -72,9 +72,8 @@ class Notes:
         self.parent = parent
         self.codes: dict[str, str] = {}  # by text, in the order in which they were given
 
-    def warn_once(self, code: str, text: str | None = None) -> None:
+    def warn_once(self, code: str, text: str) -> None:
         """`code` is a literal that the manual lists, and that programs may rely on. The `text` is for people."""
-        code, text = ("other", code) if text is None else (code, text)
         if text in self.codes:
             return
         self.codes[text] = code

@@ -9,20 +9,22 @@ ROOT = Path(__file__).parents[1]
 
 def codes_in(source):
     """The first arguments of `warn_once` and `fall_back`. One that is starred is a pair that the module returns."""
-    nodes = list(ast.walk(ast.parse(source)))
-    calls = [
-        node for node in nodes if isinstance(node, ast.Call) and re.search("(warn_once|fall_back)$", name_of(node))
-    ]
-    for first in (call.args[0] for call in calls):
+    tree = ast.parse(source)
+    for first in (call.args[0] for call in within(tree, ast.Call) if gives_a_note(call)):
         if isinstance(first, ast.Starred):
-            pairs = (node.elts for node in nodes if isinstance(node, ast.Tuple) and len(node.elts) == 2)
-            yield from (code.value for code, _ in pairs if isinstance(getattr(code, "value", None), str))
+            pairs = (pair for statement in within(tree, ast.Return) for pair in within(statement, ast.Tuple))
+            yield from (pair.elts[0].value for pair in pairs if isinstance(pair.elts[0], ast.Constant))
         elif ast.unparse(first) != "code":  # which only passes another call's on
             yield first.value if isinstance(first, ast.Constant) else ast.unparse(first)
 
 
-def name_of(call):
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+def within(tree, kind):
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def gives_a_note(call):
+    """A helper that is handed `warn_once` gives its note through that."""
+    return ast.unparse(call.func).endswith(("warn_once", "fall_back")) and ast.unparse(call.args[-1]) != "warn_once"
 
 
 def test_the_list_of_codes_is_complete():
