@@ -122,8 +122,10 @@ def _from_json(content: bytes) -> Plan:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is truncated, or not valid JSON ({error})") from None
     version = data.get("version") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1:
+    if version is None:
         raise ValueError("it has no format version, so it is not a plan")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"it has no format version that is a whole number, 1 or more; got {version!r:.40}")
     if version > VERSION:
         raise ValueError(f"its format version, {version}, is newer than this release's, {VERSION}; upgrade cache-dit")
     fields = _picked("it", data, _names(Plan, version))

@@ -37,17 +37,18 @@ class Plans:
         for plan in self.plans:
             if plan.profile and not _other_model(plan, key):
                 computed = self._dial_for(plan).forecaster(solver, size, key, warn_once).computed
-                return PlanForecaster(solver, size, sorted(computed), plan.profile, warn_once)
+                fine_enough = len(plan.profile.levels) >= len(computed)  # or it knows nothing of gaps this short
+                return PlanForecaster(solver, size, sorted(computed), plan.profile if fine_enough else None, warn_once)
         return self._fall_back(str(reasons[0]), warn_once).forecaster(solver, size, key, warn_once)
 
     def _dial_for(self, plan: Plan) -> Dial:
         return replace(self.dial, speedup=self.dial.speedup or plan.speedup)
 
     def _other_count(self, plan: Plan) -> str | None:
-        """Only settings that were given with the plan can ask for another number of steps than it has."""
+        """A plan with no profile keeps its own steps, unless settings that were given with it ask for others."""
         count = len(plan.computed)
-        if self.dial.speedup:
-            wanted = self.dial.budget(plan.steps, lambda code, text: None)
+        if self.dial.speedup or plan.profile:
+            wanted = self._dial_for(plan).budget(plan.steps, lambda code, text: None)
         else:
             wanted = max(count, min(self.dial.min_computed_steps or 0, plan.steps))
         return None if wanted == count else f"it computes {count} steps, and these settings ask for {wanted}"

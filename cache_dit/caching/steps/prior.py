@@ -15,7 +15,8 @@ from cache_dit.caching.steps.solver import Array, Solver, log_snr, side
 
 WINDOW = 4  # computed values that a forecast may read
 _NARROW = 1e-4  # a stretch this short repays nothing: its share could overflow in float16
-_RECENT = 64  # steps after which a solver has nothing left of a value but its mark on the latent
+_RECENT = 24  # steps after which a solver has nothing left of a value but its mark on the latent
+_LONG = 64  # up to this many steps, merging old errors would save no time
 
 # The linear models, for values of unit variance, with the log SNR as time.
 EARLY, LATE = 0.3, 0.1  # its margins; the early one is divided by the latent's side
@@ -48,7 +49,7 @@ class ErrorTracker:
     def _merge(self, step: int) -> None:
         """Old errors all act alike from here on. Keeping their sum makes a step's cost the same in any long loop."""
         effect = self.response[step]
-        while self._merged < step - _RECENT:
+        while len(effect) > _LONG and self._merged < step - _RECENT:
             weaker, self._carrier = sorted((self._carrier, self._merged), key=lambda old: abs(effect[old]))
             if weaker != self._carrier and effect[weaker]:
                 self._missed[..., self._carrier, :] += (

@@ -66,6 +66,10 @@ def test_a_profile_does_no_harm_at_another_size_or_guidance(plan, guided_plan):
     assert lead(mixture(), guided_plan, 28, 4) > -1
 
 
+def test_a_profile_with_fewer_levels_than_there_are_computed_steps_gives_way_to_the_dials_prior():
+    assert lead(mixture(), learnt(mixture(), 8), 36, 3) == 0
+
+
 def test_a_profile_of_the_last_steps_alone_does_no_harm_on_a_whole_loop(plan):
     late = {name: [rows[25:] for rows in getattr(plan.profile, name)] for name in ("values", "latents")}
     late["levels"] = plan.profile.levels[25:]

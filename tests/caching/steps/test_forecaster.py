@@ -126,7 +126,7 @@ def test_in_a_long_loop_old_errors_are_not_read_again_and_still_count(scheduler)
         expected = solver.response[step + 2, :step] @ missed[:step]
         np.testing.assert_allclose(tracker.drift(step, step + 2), expected, rtol=0, atol=1e-4)
         tracker.record(step, np.zeros((1, 3)))
-    assert solver.steps - tracker._merged < 70
+    assert solver.steps - tracker._merged < 30
 
 
 def test_a_value_that_passes_through_zero_brings_no_advice():
