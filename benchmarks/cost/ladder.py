@@ -40,6 +40,8 @@ def rungs(name, size, quant_type, backend="inductor", speedup=SPEEDUP, repeats=2
     base, steps = wide.model(name, size), wide.STEPS[name]
     hand = wide.by_hand(wide.twin(base), quant_type, backend)
     plain = {"eager": base, "compiled": wide.by_hand(wide.twin(base), None, backend), "compiled, quantised": hand}
+    if size != "full":  # on a CPU it takes longer to compile than all the rest to run
+        del plain["compiled"]
     uncached = {rung: wide.pipeline(net, size)[1] for rung, net in plain.items()}
     nets = {"the dial": base, "all by hand": hand, "one call": wide.twin(base)}
     cached = {rung: wide.pipeline(net, size) for rung, net in nets.items()}

@@ -76,9 +76,7 @@ def block_settings(fullgraph: bool, quantized: bool) -> Iterator[None]:
         settings += [(inductor, f"coordinate_descent_{name}", True) for name in ("tuning", "check_all_directions")]
     # Older releases share the flags between threads. Only the thread that changed one puts it back.
     changes = [(owner, name, old, new) for owner, name, new in settings if (old := getattr(owner, name)) != new]
-    count = internals.swap_graph_count(
-        1 if fullgraph else -1
-    )  # running no graph, as where compilation is disabled, is no error here
+    count = internals.swap_graph_count(1 if fullgraph else -1)  # where compilation is disabled, no graph is no error
     try:
         for owner, name, _, new in changes:
             setattr(owner, name, new)

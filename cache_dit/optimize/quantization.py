@@ -65,9 +65,10 @@ class Quantization:
             if name.lower().startswith(("int8_per", "int8dynamic")) and device.type == "cpu" and not _has_vnni():
                 text = f"{name} is many times slower than no quantisation on this CPU, which lacks AVX-512 VNNI."
                 notes.warn_once("slow_quantization", text)
-            if not compiled and (name not in TYPES or TYPES[name].needs_compile):
-                text = f"Without compile=True, {name} saves memory but is slower than no quantisation."
-                notes.warn_once("slow_quantization", text)
+        slow = sorted({name for name, *_ in self.uses if name not in TYPES or TYPES[name].needs_compile})
+        if slow and not compiled:
+            text = f"Without compile=True, quantising as {', '.join(slow)} saves memory but makes the model slower."
+            notes.warn_once("slow_quantization", text)
 
     @contextmanager
     def temporarily(self) -> Iterator[None]:

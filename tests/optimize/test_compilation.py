@@ -86,8 +86,10 @@ def test_a_later_lora_takes_effect_and_its_scale_costs_no_graph(caplog):
 @slow
 def test_a_hook_on_one_twin_is_not_lost():
     pipe, eager = short("pixart"), short("pixart")
-    compiled(pipe)
+    graphs = compiled(pipe)
+    pipe.transformer.transformer_blocks[0].register_forward_pre_hook(lambda _, args: (args[0] * 1, *args[1:]))
     plain = picture(pipe)
+    assert (graphs.made, graphs.runs) == (2, 6)  # the hook's, and the blocks'
     for each in (pipe, eager):
         each.transformer.transformer_blocks[1].ff.register_forward_hook(lambda _, __, output: output * 0)
     assert close(picture(pipe), picture(eager)) and not close(picture(pipe), plain)
