@@ -1,4 +1,4 @@
-"""Caching and context parallelism for diffusers' image and video transformers: `cache_dit.enable_cache(pipe)`."""
+"""Makes diffusers' image and video transformers faster: `cache_dit.enable_cache(pipe)`."""
 
 from cache_dit import compat
 from cache_dit.api import disable_cache, enable_cache, override, reset, summary
@@ -41,7 +41,7 @@ from cache_dit.parallel import ParallelismBackend, ParallelismConfig, disable_pa
 from cache_dit.tuning.compare import compare
 from cache_dit.tuning.tune import tune
 
-__version__ = "2.1.0"
+__version__ = "2.2.0"
 version_tuple = tuple(map(int, __version__.split(".")[:3]))
 
 NONE, DBCache, DBPrune = CacheType

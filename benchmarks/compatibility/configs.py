@@ -26,7 +26,7 @@ def verdict(pipe, path, rank):
     try:
         cache_dit.enable_cache(pipe, **cache_dit.load_configs(path))
         picture = generate()
-    except (ValueError, RuntimeError) as refusal:
+    except (ValueError, RuntimeError, ImportError) as refusal:
         return f"refused: {refusal}"
     cache_dit.disable_parallelism(pipe)
     difference = error(picture, generate())
