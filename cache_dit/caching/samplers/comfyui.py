@@ -74,6 +74,8 @@ def _sample(
     model: Comfy,
     x: torch.Tensor,
     sigmas: torch.Tensor,
+    *,
+    extra_args: dict[str, Comfy],
     **options: object,
 ) -> torch.Tensor:
     """Wrap the sampler only now, when the guider has turned its percentages into sigmas."""
@@ -88,7 +90,14 @@ def _sample(
         changes_at=[sigma for sigma in changes if sigma < sampling.percent_to_sigma(0.0)],
         flow_matching=isinstance(sampling, CONST),
     )
-    result = fast(model, x, sigmas, **options)
+    mask = extra_args.get("denoise_mask")
+    if "denoise_mask_function" in guider.model_options and mask is not None and ((mask > 0) & (mask < 1)).any():
+        Notes().warn_once(
+            "conditioning_changes",
+            "Differential Diffusion moves the edge of a soft mask at every step, which forecasts follow badly. Where"
+            " the mask is soft, the picture may be no closer than with fewer steps. Use a hard mask, or speedup=1.",
+        )
+    result = fast(model, x, sigmas, extra_args=extra_args, **options)
     for stats in latest_stats(fast) or ():
         report = f"Cache-DiT Speedup computed {len(stats.computed_steps)} of {stats.steps} steps"
         if 0 < stats.steps < FEWEST_COMPUTED * speedup and not stats.notes:

@@ -45,7 +45,7 @@ def test_half_the_calls_lead_half_the_steps(server, variant):
     ],
 )
 def test_it_finds_where_the_model_changes(server, name, variant):
-    ours, calls, fewer = measure(server, Workflow(name, variant, batch=4 if name == "wan" else 2), 2)
+    ours, calls, fewer = measure(server, Workflow(name, variant, batch=4 if name == "wan" else 2), 2)  # wan scatters
     assert calls <= 16
     assert ours > fewer + 7
 
@@ -101,6 +101,14 @@ def test_beside_another_cache_it_is_off_and_says_so(server, kind):
 def test_what_it_cannot_do_is_said_once(server, sampler, steps, calls, said):
     result = server.run(Workflow("flux", batch=1, sampler_name=sampler).sampled(steps, 2))
     assert (result.calls, result.log.count(said)) == (calls, 1)
+
+
+@pytest.mark.parametrize("strength", [0.5, 1])
+def test_a_soft_mask_that_moves_brings_a_warning(server, strength):
+    workflow, mask = Workflow("flux", batch=1), Node("SolidMask", value=strength, width=16, height=16)
+    workflow.inputs["latent_image"] = Node("SetLatentNoiseMask", samples=workflow.model[1], mask=mask)
+    workflow.model = Node("DifferentialDiffusion", model=workflow.model)
+    assert ("soft mask" in server.run(workflow.sampled(8, 2)).log) == (strength < 1)
 
 
 def test_previews_come_at_every_step(server):
