@@ -219,7 +219,8 @@ def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None
     found = recipe.results.get(count)
     dropped = dict(search.dropped)
     for faster in search.faster:
-        dropped[faster.ingredients[-1]] = search.why_not(faster)
+        lossy = [name for name in faster.ingredients if name.startswith("quantize_config")]
+        dropped[(lossy or faster.ingredients)[-1]] = search.why_not(faster)
     if recipe is not first and not recipe.ingredients and not found and not stopped:
         dropped[setting.spelled(first.settings)] = search.why_not(first)
     elif search.searches_steps and count == search.steps and not stopped:

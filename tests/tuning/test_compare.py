@@ -26,7 +26,8 @@ def scores(result):
     return [sample.scores["psnr"] for sample in result.samples]
 
 
-@pytest.mark.parametrize("name", ["flux", pytest.param("wan", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flux", "wan"])
 def test_each_setting_gets_the_figures_of_a_run_by_hand(name):
     pipe = cases.load(name)
     requests = [reference.arguments(pipe, 0, 6), reference.arguments(pipe, 1, 9)]
@@ -42,6 +43,7 @@ def test_each_setting_gets_the_figures_of_a_run_by_hand(name):
     assert f"{found[1].worst_psnr:.1f} dB" in next(line for line in str(found).splitlines() if "speedup=3" in line)
 
 
+@pytest.mark.slow
 def test_a_request_has_its_own_image_size_steps_and_seed(pipe, tmp_path, monkeypatch):
     monkeypatch.setattr(results, "MOST_BYTES_IN_MEMORY", 1)  # so the uncached results go to disk
     first, second = requests_for(pipe, 2)
@@ -68,6 +70,7 @@ def test_the_pipelines_own_cache_is_no_part_of_the_figures_and_stays(pipe, on_mo
     assert scores(result) == pytest.approx(by_hand, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_setting_that_fails_is_a_row_that_says_why(pipe, tmp_path):
     on_call(pipe, 1 + 4 + 2, raising(torch.OutOfMemoryError("out of <memory>")))
     settings = [{"sped": 2}, {"speedup": 1.3}, {"attention_backend": "nowhere"}, {"speedup": 2}]

@@ -92,6 +92,7 @@ def psnr_with(loss):
         (0.7, 3.0, 0.5, 99, {"compile"}, {INT8: "too lossy"}),
         (0.7, 3.0, 0.8, 0, {"compile"}, {INT8: "slower"}),
         (1.0, 3.0, 0.5, 1, {"compile", "quantize_config"}, {}),
+        (1.2, 3.0, 0.5, 99, set(), {"compile=True": "slower", INT8: "too lossy"}),
         (1.0, 0.5, 0.5, 1, {"quantize_config"}, {"compile=True": "not measurably faster"}),
         (1.2, 3.0, 0.99, 0, set(), {"compile=True": "slower", INT8: "not measurably faster"}),
     ],

@@ -22,7 +22,8 @@ def pipe():
     return reference.load("flux")
 
 
-@pytest.mark.parametrize(("name", "floor"), [("flux", 30), pytest.param("wan", 22, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "floor"), [("flux", 30), ("wan", 22)])
 def test_it_finds_the_fewest_steps_that_hold_and_saves_them(name, floor, tmp_path, capsys):
     pipe = cases.load(name)
     requests, calls = requests_for(pipe, 2, 10), on_call(pipe, 0, None)
@@ -88,6 +89,7 @@ def test_the_result_switches_off_what_the_pipeline_has_on(pipe):
     assert best.settings == {"speedup": 1, "compile": False}
 
 
+@pytest.mark.slow
 def test_a_pipeline_whose_steps_cannot_be_skipped_says_why(pipe):
     scheduler = pipe.scheduler
 
@@ -217,3 +219,16 @@ def test_ranks_take_the_same_decisions(pipe, trouble):
     assert first[:4] == second[:4] and torch.equal(first[-1], second[-1])
     said = {"none": "holds 20 dB on all", "clock": "max_seconds", "ctrl-c": "interrupted", "error": "disk is full"}
     assert said[trouble] in first[4]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_every_ingredient_is_kept_or_has_a_reason(pipe):
+    requests = requests_for(pipe.to("cuda", torch.bfloat16), 4, 20)
+    before = picture(pipe, requests[0], 0)
+    best = cache_dit.tune(pipe, requests, min_psnr=25)
+    assert torch.equal(picture(pipe, requests[0], 0), before)
+    for keyword in settings.OPTIMIZATIONS:
+        assert keyword in best.settings or any(name.startswith(keyword) for name in best.dropped)
+    assert not [reason for reason in best.dropped.values() if reason.startswith("failed")]
+    assert min(psnrs(pipe, requests, best.settings)) > 24.5
