@@ -235,7 +235,8 @@ class Search:
         if statistics.median_high(recipe.step_times) <= (1 - LEAST_GAIN) * min(without.step_times):
             return None
         verdict = "slower" if ratio > 1 else "not measurably faster"
-        return f"{verdict}: its best step took {ratio:.2f} times as long as the best without it"
+        noisy = ", but the times varied too much to tell" * (ratio <= 1 - LEAST_GAIN)
+        return f"{verdict}: its best step took {ratio:.2f} times as long as the best without it{noisy}"
 
     def _time_steps(self, recipe: Recipe, count: int) -> bool:
         """On the slowest request, if that leaves enough of the budget to run the best count on every request."""
