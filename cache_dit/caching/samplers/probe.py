@@ -25,7 +25,7 @@ class Unsupported(Exception):
     """Why a sampler has to run uncached."""
 
 
-class Trial(NamedTuple):
+class Findings(NamedTuple):
     """What the trial runs show. A step is one call of the model."""
 
     solver: Solver  # its *output* is k-diffusion's derivative, `(x - denoised) / sigma`
@@ -85,7 +85,9 @@ class _OnesForRandom(internals.TorchDispatchMode):
         return torch.ones_like(shaped, device="cpu")
 
 
-def describe(sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments, flow_matching: bool | None) -> Trial:
+def describe(
+    sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments, flow_matching: bool | None
+) -> Findings:
     """What this call of `sampler` will do. Unless `flow_matching` says, sigmas up to 1 are taken for a flow model's."""
     grid = torch.as_tensor(list(call.arguments.values())[2])
     width = MOST_CALLS * len(grid) + 2
@@ -116,7 +118,7 @@ def describe(sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments,
     c_out, c_skip = -sigmas / on_value, (1 - on_x) / on_value
     response = responses[1] / scale[:, None]
     solver = Solver(np.clip(ends / scale, 0, 1), c_out, c_skip, response, stochastic, image=(-sigmas, np.ones(steps)))
-    return Trial(solver.checked(), sigmas, stochastic and _memory(responses[0]) < LEAST_MEMORY)
+    return Findings(solver.checked(), sigmas, stochastic and _memory(responses[0]) < LEAST_MEMORY)
 
 
 def _memory(response: Array) -> float:

@@ -119,7 +119,7 @@ class _SamplerRun:
             call.arguments[name] = probe.ModelProxy(model, self.denoise, writable=True)
 
     def _plan(self, call: inspect.BoundArguments, changes_at: list[float], flow_matching: bool | None) -> None:
-        _, x, grid, *_ = *call.arguments.values(), None, None
+        x, grid = (list(call.arguments.values()) + [None] * 2)[1:3]
         if not torch.is_tensor(x) or not (isinstance(grid, list | tuple) or getattr(grid, "ndim", 0) == 1):
             return self._refuse("it takes no list of sigmas after `x`, so it is adaptive or chooses its own steps")
         if len(grid) < 2:  # as ComfyUI gives for no denoising
