@@ -74,8 +74,8 @@ def test_only_the_entry_points_import_legacy():
 
 
 def test_a_plain_cache_never_enters_legacy():
-    pipe, files = load("flux"), set()
-    sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    pipe, entered = load("flux"), set()
+    sys.setprofile(lambda frame, *_: entered.add((frame.f_code.co_filename, frame.f_code.co_name)))
     try:
         cache_dit.enable_cache(pipe)
         with cache_dit.override(speedup=2):
@@ -84,5 +84,6 @@ def test_a_plain_cache_never_enters_legacy():
         cache_dit.disable_cache(pipe)
     finally:
         sys.setprofile(None)
-    assert str(PACKAGE / "api.py") in files
-    assert [name for name in files if Path(name).is_relative_to(PACKAGE / "legacy")] == []
+    assert (str(PACKAGE / "api.py"), "enable_cache") in entered
+    legacy = {name for path, name in entered if Path(path).is_relative_to(PACKAGE / "legacy")}
+    assert legacy <= {"find_spec"}  # Python asks the finder of old paths about any module that it cannot find

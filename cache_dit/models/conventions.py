@@ -1,4 +1,8 @@
-"""Every guess that we make from a name. `register(cls, arguments=...)` overrides those about a model's arguments."""
+"""What we guess from the names of a model's arguments and parts, and of a pipeline's.
+
+`register(cls, arguments=...)` overrides the guesses about a model's arguments. The names of the layers that stay
+unquantised are a setting, so they are in `QuantizeConfig`.
+"""
 
 import functools
 import re
