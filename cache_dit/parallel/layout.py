@@ -85,14 +85,14 @@ class RankLayout:
 
     def handler(self, model: Module) -> ParallelModel | CFGModel:
         """Raises ValueError if the model cannot run on these ranks."""
-        if self.guidance is None:
-            return ParallelModel(model, self.config, self.group, self.mesh)
-        ranks = self.guidance.halves.half
-        half = ParallelModel(model, self.half_config, ranks, None) if ranks.size > 1 else None
         if getattr(model, internals.PARALLEL_CONFIG, None) is not None:
             raise ValueError(
                 f"{type(model).__name__} already has diffusers' own parallelism, which cannot be taken off"
             )
+        if self.guidance is None:
+            return ParallelModel(model, self.config, self.group, self.mesh)
+        ranks = self.guidance.halves.half
+        half = ParallelModel(model, self.half_config, ranks, None) if ranks.size > 1 else None
         whole = None
         if self.guidance.automatic:
             try:

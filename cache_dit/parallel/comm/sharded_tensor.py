@@ -45,8 +45,8 @@ class ShardedTensor(Tensor):
     _full: tuple[int, Tensor] | None = None  # as last gathered, and the group's count of writes at that time
 
     # These are read so often that going through `__torch_function__` would show in the host's time.
-    shape = property(operator.attrgetter("full_shape"))  # type: ignore[assignment]
-    ndim = property(operator.attrgetter("local.ndim"))  # type: ignore[assignment]
+    shape = property(operator.attrgetter("full_shape"))
+    ndim = property(operator.attrgetter("local.ndim"))
 
     @staticmethod
     def __new__(cls: type, local: Tensor, sharding: Split | None, group: RankGroup) -> "ShardedTensor":

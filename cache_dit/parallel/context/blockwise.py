@@ -1,7 +1,7 @@
 """Our own backend: run a model's blocks on this rank's shard of the tokens, exchanging inside their attention."""
 
 import functools
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from cache_dit import hooks, trees
-from cache_dit.hooks import Call, Handler, HookOrder, scoped
+from cache_dit.hooks import Call, HookOrder, scoped
 from cache_dit.logger import Notes
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
@@ -91,14 +91,20 @@ class ShardedBlocks:
 
         group, kind, this.sharded = self.group, this.kinds.get(call.target), True
         # A block cache joins one block's input to another's output, so all must give it the same kind of tensor.
-        if kind is None or (this.has_foreign and hooks.is_handled(call.target, HookOrder.BLOCKS)):
+        if kind is None or (this.has_foreign and _is_cached(call.target)):
             return foreign.run_block(group, call)
         arguments = trees.map_tensors(as_before, call.arguments) if this.joined else call.arguments
         autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
         key = call.target, (_signature(None, arguments), autocast)
         plan = self.agreed.get(key) or self._agree_on_plan(call, arguments, kind, key)
-        local = shard_arguments(arguments, plan.inputs, group.shard, this.tables)
-        return trees.map_tensors(wrapped, _run(call, local, ShardedAttention(group, plan, arguments, this.masks)))
+        if len(plan.attentions) > 1 and any(map(_is_cached, trees.submodules(call.target)[1:])):
+            self.notes.warn_once("foreign_code", "Under the layer cache, these blocks take more time on the host.")
+            return foreign.run_block(group, call)  # a plan counts the attentions, but the cache may skip one
+        args, kwargs = as_called(call, shard_arguments(arguments, plan.inputs, group.shard, this.tables))
+        attention = ShardedAttention(group, plan, arguments, this.masks)
+        with intercept.intercepted_by(attention), attention if plan.calls_sdpa else nullcontext():  # a mode is slow
+            output = call.proceed(*args, **kwargs)
+        return trees.map_tensors(wrapped, output)
 
     def _agree_on_plan(
         self, call: Call, arguments: trees.Arguments, kind: Kind, key: tuple[Module, object]
@@ -111,26 +117,8 @@ class ShardedBlocks:
         return plan
 
 
-def _run(call: Call, arguments: trees.Arguments, attention: ShardedAttention) -> object:
-    args, kwargs = as_called(call, arguments)
-    plan, needs_mode = attention.plan, attention.plan.calls_sdpa
-    before, intercept.current.interceptor = intercept.current.interceptor, attention
-    try:
-        if len(plan.attentions) < 2 and not needs_mode:
-            return call.proceed(*args, **kwargs)
-        with ExitStack() as stack:
-            if len(plan.attentions) > 1 and not hooks.is_compiled(call.target):  # compiled, no attention is skipped
-                block = trees.unwrapped(call.target)
-                markers: dict[Module, Handler] = {
-                    block.get_submodule(name): functools.partial(attention.run_submodule, *span)
-                    for name, span in plan.submodules.items()
-                }
-                stack.enter_context(scoped(HookOrder.PARALLEL, markers))
-            if needs_mode:  # it slows down every torch function
-                stack.enter_context(attention)
-            return call.proceed(*args, **kwargs)
-    finally:
-        intercept.current.interceptor = before
+def _is_cached(module: Module) -> bool:
+    return hooks.is_handled(module, HookOrder.BLOCKS)
 
 
 def _signature(name: object, value: object) -> object:

@@ -11,10 +11,10 @@ from torch.nn import Module
 
 from cache_dit import ranks, trees
 from cache_dit.hooks import Call
-from cache_dit.models import blocks, internals
+from cache_dit.models import blocks
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
-from cache_dit.parallel.comm.errors import Unshardable, refusing
+from cache_dit.parallel.comm.errors import refusing
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.config import ParallelismBackend, ParallelismConfig
 from cache_dit.parallel.context.foreign import ForeignCode, around_hooks
@@ -48,8 +48,6 @@ class ParallelModel:
         self.backend: Backend
         with refusing(model), inspection.attention_backend(model, config.attention_backend):
             inspection.check_backend(config.attention_backend)
-            if getattr(model, internals.PARALLEL_CONFIG, None) is not None:
-                raise Unshardable("already has diffusers' own parallelism, which cannot be taken off")
             if config.backend is ParallelismBackend.NATIVE:
                 self.backend = NativeBackend(model, config, group, device_mesh)
             else:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cache_dit import trees
-from cache_dit.hooks import Call
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import ShardedTensor, fetch
@@ -25,13 +24,6 @@ class ShardedAttention(Interceptor):
     def __init__(self, group: RankGroup, plan: BlockPlan, arguments: trees.Arguments, masks: GatheredMasks) -> None:
         self.group, self.plan, self.arguments, self.masks = group, plan, arguments, masks
         self.index = 0  # of the block's next attention
-
-    def run_submodule(self, first: int, end: int, call: Call) -> object:
-        """A layer cache may skip one attention and run the next, so each submodule says which are its own."""
-        self.index = first
-        result = call()
-        self.index = end
-        return result
 
     def attend(self, call: AttentionCall) -> Tensor:
         self.index += 1

@@ -36,7 +36,7 @@ def rows_through_linears(model, inputs):
         if name.endswith(("to_q", "to_qkv_mlp_proj"))
     ]
     handlers = dict.fromkeys(layers, lambda call: rows.append(call.args[0].shape[:-1].numel()) or call())
-    with hooks.scoped(hooks.HookOrder.BLOCKS, handlers):  # a forward hook would be shown all the tokens
+    with hooks.scoped(hooks.HookOrder.WEIGHTS, handlers):  # a forward hook would be shown all the tokens
         model(**inputs)
     return sum(rows)
 

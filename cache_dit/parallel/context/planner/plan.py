@@ -1,6 +1,6 @@
 """How one kind of block runs on shards."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
@@ -41,7 +41,6 @@ class BlockPlan:
     attentions: list[AttentionPlan]
     streams: Splits  # the inputs that hold hidden states
     calls_sdpa: bool  # directly, rather than through one of diffusers' backends
-    submodules: dict[str, tuple[int, int]] = field(default_factory=dict)  # name -> the range of attentions in it
 
     def summary(self) -> str:
         """What the ranks must agree on, because it decides their collectives."""

@@ -3,10 +3,10 @@
 import functools
 
 import torch
-from torch import nn
+from torch.nn import Module
 
 from cache_dit import trees
-from cache_dit.hooks import Call, Handler, HookOrder, scoped
+from cache_dit.hooks import Call, HookOrder, scoped
 from cache_dit.parallel import inspection, user_code
 from cache_dit.parallel.comm.sharded_tensor import Kwargs, split_of
 from cache_dit.parallel.context.attention.intercept import intercepted_by
@@ -20,7 +20,7 @@ from cache_dit.parallel.context.planner.shorten import placeholder, shorten
 def plan_block(call: Call, arguments: trees.Arguments, size: int) -> BlockPlan:
     """How the block runs on `size` ranks. Raises Unshardable."""
     inspection.check_block(trees.unwrapped(call.target))
-    tensors, runner, plan = trees.tensors(arguments), _Runner(call), None
+    tensors, runner, plan = trees.tensors(arguments), functools.partial(_run, call), None
     arriving = {path: split for path, x in tensors.items() if (split := split_of(x))}
     shapes = trees.map_tensors(lambda _, x: placeholder(x), arguments)
     devices = {x.device for x in tensors.values() if x.is_cuda}
@@ -31,10 +31,9 @@ def plan_block(call: Call, arguments: trees.Arguments, size: int) -> BlockPlan:
             except torch.OutOfMemoryError:
                 raise
             except Exception:  # lengths that the block ties together in another way
-                runner.submodules.clear()
+                pass
         plan = plan or find_plan(FullRun(runner, shapes, size), arriving)
-    runner.onload()
-    plan.submodules = runner.submodules
+    _onload(trees.unwrapped(call.target))
     return plan
 
 
@@ -43,36 +42,18 @@ def as_called(call: Call, arguments: trees.Arguments) -> tuple[list[object], Kwa
     return list(arguments.values())[: len(call.args)], {name: arguments[name] for name in call.kwargs}
 
 
-class _Runner:
-    def __init__(self, call: Call) -> None:
-        self.call, self.block = call, trees.unwrapped(call.target)
-        self.submodules: dict[str, tuple[int, int]] = {}
+def _run(call: Call, arguments: trees.Arguments, probe: AttentionProbe) -> object:
+    block, (args, kwargs) = trees.unwrapped(call.target), as_called(call, arguments)
+    handlers = {part: random_linear if user_code.is_plain_linear(part) else None for part in block.modules()}
+    _onload(block)
+    with scoped(HookOrder.PARALLEL, handlers), scoped(HookOrder.BLOCKS, dict.fromkeys(handlers)):  # noqa: SIM117
+        with intercepted_by(probe), probe:
+            return block(*args, **kwargs)
 
-    def __call__(self, arguments: trees.Arguments, probe: AttentionProbe) -> object:
-        def note(name: str, inner: Call) -> object:
-            before = probe.attentions
-            result = inner()
-            if probe.attentions > before:
-                seen.setdefault(name, []).append((before, probe.attentions))
-            return result
 
-        seen: dict[str, list[tuple[int, int]]] = {}
-        handlers: dict[nn.Module, Handler | None] = {
-            module: random_linear if user_code.is_plain_linear(module) else functools.partial(note, name)
-            for name, module in self.block.named_modules()
-        }
-        handlers[self.block] = None
-        args, kwargs = as_called(self.call, arguments)
-        self.onload()
-        with scoped(HookOrder.PARALLEL, handlers), scoped(HookOrder.BLOCKS, dict.fromkeys(handlers)):  # noqa: SIM117
-            with intercepted_by(probe), probe:
-                result = self.block(*args, **kwargs)
-        self.submodules.update({name: spans[0] for name, spans in seen.items() if len(spans) == 1})
-        return result
-
-    def onload(self) -> None:
-        """Load the offload groups that a run of the block unloads, but that something before it loads or prefetches."""
-        parts = set(self.block.modules())
-        for group in inspection.offload_groups(self.block):
-            if group.offload_leader in parts and (group.onload_leader not in parts or not group.onload_self):
-                group.onload_()
+def _onload(block: Module) -> None:
+    """Load the offload groups that a run of the block unloads, but that something before it loads or prefetches."""
+    parts = set(block.modules())
+    for group in inspection.offload_groups(block):
+        if group.offload_leader in parts and (group.onload_leader not in parts or not group.onload_self):
+            group.onload_()
