@@ -72,7 +72,8 @@ def calibrate(
         if count == steps:
             return plans[0]
         allowed = int(min((cost - 1) * steps / count, MOST_TRIALS)) - 1  # one goes to the dial
-        finalists = min(FINALISTS, allowed // 3, len(plans))
+        # Under guidance, samples differ too much for one set of weights: the prior's, chosen for each, do better.
+        finalists = 0 if profile and profile.guidance else min(FINALISTS, allowed // 3, len(plans))
         if profile != trials.profile:
             plans.insert(1, replace(plans[0], profile=trials.profile))
         plans = plans[: allowed - finalists * trials.runs_to_fit]
@@ -87,11 +88,8 @@ def _best(trials: Trials, plans: list[Plan], finalists: int) -> Plan:
     # A profile nearly always helps. Another schedule, or fitted weights, may only suit the samples at hand.
     closer = scored[0].errors.mean(1) < dial.errors.mean(1)
     usual = scored[0] if closer.mean() > 0.5 else dial
-    margin = GAIN + _chance([trial.errors.ravel() for trial in scored])
     scored += [trials.fit(trial.plan) for trial in sorted(scored, key=_mean_error)[:finalists]]
-    best = min(
-        (trial for trial in scored if _beats(trial.errors, usual.errors, margin)), key=_mean_error, default=usual
-    )
+    best = min((trial for trial in scored if _beats(trial.errors, usual.errors)), key=_mean_error, default=usual)
     logger.info("On its own runs the plan is %.1f dB closer than the dial.", np.mean(dial.errors - best.errors))
     return best.plan
 
@@ -100,17 +98,9 @@ def _mean_error(trial: Trial) -> float:
     return float(trial.errors.mean())
 
 
-def _chance(errors: list[Array]) -> float:
-    """A lead in dB that luck seldom gives: two standard errors, by how much the samples disagree on the plans."""
-    table = np.array(errors)
-    table = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
-    plans, samples = table.shape
-    return 2 * float(np.sqrt(2 * np.square(table).sum() / max((plans - 1) * (samples - 1), 1) / samples))
-
-
-def _beats(errors: Array, others: Array, margin: float) -> bool:
-    """Whether `errors` are lower by `margin` on average, and lower in three samples of four."""
-    return bool(np.mean(others - errors) > margin and np.mean(errors < others) >= 0.75)
+def _beats(errors: Array, others: Array) -> bool:
+    """Whether `errors` are lower on average and in three samples of four: samples differ far more than schedules."""
+    return bool(np.mean(others - errors) > GAIN and np.mean(errors < others) >= 0.75)
 
 
 def _schedules(solver: Solver, count: int, size: int) -> list[tuple[int, ...]]:

@@ -82,7 +82,10 @@ class PlanForecaster(Forecaster):
             self._latent = [(latent.to(sample.dtype), self._on_host(latent))]
             self._prior.keep_latent(step)
         if self._profile.guidance and (added := guidance_of(self.solver, step, prediction, branches)) is not None:
-            self._guidance = [*self._guidance[1 - GUIDANCE_WINDOW :], (added, self._on_host(added))]
+            self._guidance = [
+                *self._guidance[1 - GUIDANCE_WINDOW :],
+                (added.to(prediction.dtype), self._on_host(added)),
+            ]
             self._prior.keep_guidance(step)
 
     def _features(self) -> list[torch.Tensor]:

@@ -14,6 +14,7 @@ from cache_dit.caching.steps.solver import Array, Solver
 
 MEASURED = 8192  # about this many numbers of each sample go to the host at a computed step
 LARGE_ERROR = 2.0  # a run has gone badly if a relative forecast error is above this, or above its speed-up
+_SHRINKING = 0.25  # a value that is less than this share of the last one is passing through zero, and is no measure
 _MOST_ROWS = 64  # the rows of a two-dimensional latent are samples up to here, and tokens beyond
 
 Row = list | torch.Tensor  # a weight for each feature: a number, or a tensor with one for each sample
@@ -102,7 +103,7 @@ class Forecaster:
                 return
             errors = _norms(errors)
             norms = np.array([_norms(numbers) for numbers in self._measured[-2:]]) + 1e-12
-            relative, peaks = errors / norms[-1], errors / norms.max(0)  # one value may pass through zero by chance
+            relative, peaks = errors / norms[-1], errors / np.maximum(norms[-1], _SHRINKING * norms[0])
         self._peaks = np.maximum(self._peaks, np.where(np.isfinite(peaks), peaks, np.inf))
         self._largest_error = max(self._largest_error, np.square(self._peaks).mean() ** 0.5)
         if step - 1 not in self._known:

@@ -220,6 +220,17 @@ def test_a_wrapped_scheduler_gives_the_pipelines_picture_also_from_a_copy(plan):
     torch.testing.assert_close(latents / 4 + 0.5, cache_dit.enable_cache(pipe, plan, speedup=3)(0, 18))
 
 
+def test_with_a_plan_a_wrapped_scheduler_holds_at_most_ten_latents_in_bfloat16(guided_plan):
+    scheduler = cache_dit.wrap_scheduler(mixture().scheduler, guided_plan, speedup=3)
+    scheduler.set_timesteps(24)
+    outputs, held = torch.randn(24, 1, 4, 16, 16, generator=torch.Generator().manual_seed(0)).bfloat16(), []
+    latents = outputs[0]
+    for timestep, output in zip(scheduler.timesteps[:-1], outputs, strict=False):
+        latents = scheduler.step(output if scheduler.needs_model else None, timestep, latents).prev_sample
+        held.append(cache_dit.summary(scheduler, logging=False)[0].bytes_held / latents.nbytes)
+    assert 9 <= max(held) <= 10
+
+
 def test_of_several_plans_a_call_takes_its_own_or_else_a_profile_of_its_model(plan):
     pipe = mixture()
     fitted = cache_dit.calibrate(pipe, lambda pipe: pipe(1, 12, 2), 3, cost=4)

@@ -60,7 +60,7 @@ def test_a_plan_from_one_batch_of_two_leads_on_unseen_prompts(name):
     plan = cache_dit.calibrate(load(name), lambda pipe: reference.generate(pipe, 1000, reference.STEPS[name], 2))
     psnr, _ = scored(name, cache_config=plan)
     assert psnr >= BEST_PEER[name][2] + CALIBRATED_LEAD[name]
-    assert psnr >= scored(name, speedup=4)[0]  # equal where no plan beats the dial
+    assert psnr > scored(name, speedup=4)[0]
 
 
 @pytest.mark.slow
