@@ -133,17 +133,17 @@ def main():
     add("models", metavar="MODEL", nargs="*", default=list(wide.STEPS), help="flux, wan")
     add("--peer", metavar="PYTHON", help="the interpreter of an environment that has vipshop's cache-dit")
     add("--no-peers", action="store_true")
-    add("--quantize", choices=["float8_per_row", "int8_per_row", "int8_weight_only"], default=best_type())
+    add("--quantize", choices=["float8_per_row", "int8_per_row", "int8_weight_only", "none"], default=best_type())
     add("--size", choices=["shallow", "tiny"], default="shallow", help="tiny only tries the script")
     add("--backend", default="inductor")
-    add("--repeats", type=int, default=2)
+    add("--repeats", type=int, default=1)
     add("--clock", choices=["perf_counter", "process_time"], default="perf_counter", help="the second for a busy CPU")
     add("--out", type=Path, default="build/ladder")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     wide.clock = getattr(time, args.clock)
     print(f"{args.quantize}, torch {torch.__version__}, {torch.get_num_threads()} threads", flush=True)
-    missed = False
+    args.quantize, missed = None if args.quantize == "none" else args.quantize, False
     for name, figure, met in measurements(args):
         print(f"{name:60}{figure}{'' if met else '  MISSED'}", flush=True)
         missed |= not met

@@ -136,8 +136,8 @@ def install(model: Module, compiler: BlockCompiler | None) -> None:
     state = state_of(model)
     for graph in state.compiler.graphs if state.compiler else ():
         if (module := graph.module()) is not None:
-            if hooks.graph_of(module) is graph:
-                hooks.set_graph(module, graph.replaced)
+            current = hooks.graph_of(module)  # another, if the user has compiled the block since
+            hooks.set_graph(module, graph.replaced if current == graph else current)
             lora.restore_scales(trees.submodules(module))
     state.compiler = compiler
     for graph in compiler.graphs if compiler else ():

@@ -93,7 +93,7 @@ def torchao() -> Any:
 def quantized(weight: Tensor, kind: object) -> Tensor:
     """A weight of torchao's, or `weight` itself if torchao leaves it out."""
     library = torchao()
-    config = TYPES[kind].make(library) if isinstance(kind, str) else copy.copy(kind)
+    config: Any = TYPES[kind].make(library) if isinstance(kind, str) else copy.copy(kind)
     if hasattr(config, "set_inductor_config"):
         config.set_inductor_config = False  # it would change global flags for good, in 0.17 also TF32's
     if getattr(config, "activation_value_lb", 0) is None:  # a row of zeros would get a scale of 0, and then NaN
