@@ -70,6 +70,13 @@ class Fingerprint:
         """Whether all samples are `related`, but for those that are known to have been `edited`."""
         return bool((self.related(other) | (edited if self.latents[0] == other.latents[0] else False)).all())
 
+    def shares_a_sample(self, other: "Fingerprint") -> bool:
+        """Whether any sample is related to one of the other's, wherever it stands in the batch."""
+        ours, theirs = self.latents[1], other.latents[1]
+        if ours.shape[1] != theirs.shape[1]:  # a large batch keeps fewer numbers of each sample, so we cannot tell
+            return self.latents[0][1:] == other.latents[0][1:]
+        return any(_related(row[None], theirs).any() for row in ours)
+
     @property
     def samples(self) -> int:
         """The size of the batch, if the rows are copies of it for guidance."""

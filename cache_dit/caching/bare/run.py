@@ -28,6 +28,8 @@ class BareRun(BatchRun):
         self.latest: deque[Fingerprint] = deque(maxlen=4 * MAX_CALLS)  # the calls at the current time
         self.pace = 0.0  # how far the time went in its latest move
         self.edited: np.ndarray | bool = False  # the samples that the loop has edited before this step
+        self._mixed = False  # whether a batch has held requests at different timesteps
+        self._first_time: float | None = None
         self._strides: list[np.ndarray] = []  # how far each sample has moved in each step
         super().__init__(policy, notes)
 
@@ -35,14 +37,24 @@ class BareRun(BatchRun):
         """Whether this call begins another generation."""
         raise NotImplementedError
 
+    def serves_on(self, now: Fingerprint) -> bool:
+        """Whether requests at different timesteps still share the loop. Any may arrive or leave while one goes on."""
+        if not self._mixed or now.mixed_samples:
+            return self._mixed
+        afresh = math.isclose(now.time or 0, self._first_time or 0, rel_tol=0.01)  # a picture resembles its own noise
+        return not afresh and any(map(now.shares_a_sample, self.latest))
+
     def answer(self, call: Call, now: Fingerprint) -> object:
         """Place the call in its step and branch, and compute or skip it."""
         if now.mixed_samples and not self.cache.counts_calls:
+            self._mixed = True
             self.fall_back(
                 "mixed_timesteps",
                 "the samples of a batch are at different timesteps; give each request's scheduler to"
                 " cache_dit.wrap_scheduler instead",
             )
+        if not self.latest:
+            self._first_time = now.time
         self.pace = self.pace_to(now) or self.pace
         if self.see(now.time):
             self.latest.clear()

@@ -43,9 +43,6 @@ class ModelSession:
         now, over = fingerprint(call), True
         try:
             run = self._run_of(call, now)
-            if (model := trees.unwrapped(call.target)) not in stats.by_model:
-                stats.by_model[model] = stats.Latest()
-            stats.by_model[model].set(lambda: run.report(BARE))
             output = run.answer(call, now)
             over = run.finished
             return output
@@ -58,7 +55,7 @@ class ModelSession:
         last, override = self._threads.get(threading.current_thread()), overrides.in_force()
         if last is None or last.run.finished:
             return self._begin(call.target, override).run
-        if last.unrelated and not last.run.reverses(now):
+        if last.run.serves_on(now) or (last.unrelated and not last.run.reverses(now)):
             return last.run
         if last.override is not override or last.run.ends_before(call, now):
             return self._begin_after(last, call, now, override)
@@ -97,6 +94,7 @@ class ModelSession:
             run = ModelRun(policy, notes, steps, calls_per_step)
         else:
             run = SchedulerRun(policy, notes, model, self.scheduler)
+        stats.by_model.setdefault(trees.unwrapped(model), stats.Latest()).set(lambda: run.report(BARE))
         self._threads[threading.current_thread()] = generation = _Generation(run, override)
         return generation
 

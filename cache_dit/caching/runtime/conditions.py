@@ -179,7 +179,9 @@ class Conditions:
 
     def update(self, call: Call) -> str | None:
         """Record the branch's next call. Returns what has changed since the last one, if anything."""
-        shapes = {path: (t.shape, t.dtype, t.device) for path, t in trees.tensors(call.arguments).items()}
+        grad = torch.is_grad_enabled()  # only a computed call shows whether its output needs a gradient
+        tensors = trees.tensors(call.arguments).items()
+        shapes = {path: (t.shape, t.dtype, t.device, grad, grad and t.requires_grad) for path, t in tensors}
         if shapes != self._shapes or self._given != call.arguments.keys():
             self._sort_arguments(call)
         now, adapters = _snapshots(call.arguments, self._compared), self._adapters.update(call.target)

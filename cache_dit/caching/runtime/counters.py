@@ -1,16 +1,20 @@
 """Notice a user's processors and hooks that count the model's calls, and so fall behind when calls are skipped."""
 
+import argparse
 import dis
 import functools
 import gc
 import inspect
+import io
 import itertools
 import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from types import CodeType, SimpleNamespace
 
+import numpy as np
 import torch
 from torch.nn import Module
 
@@ -20,6 +24,7 @@ from cache_dit.logger import Warn
 from cache_dit.models import internals
 
 _LIBRARIES = {*sys.stdlib_module_names, "accelerate", "cache_dit", "diffusers", "numpy", "peft", "torch", "torchao"}
+_HOLDERS = (SimpleNamespace, argparse.Namespace, threading.local)  # a library's objects that users keep their state in
 _DEEPEST, _MOST_ITEMS = 5, 64  # how far the search goes from a processor or hook, and into one container
 
 
@@ -27,7 +32,7 @@ def watching(call: Call, warn_once: Warn) -> Call:
     """`call`, with a warning if a processor or hook of the user's holds a number that the call changes."""
 
     def proceed(*args: object, **kwargs: object) -> object:
-        found = _foreign_code(call.target)
+        found = foreign_code(call.target)
         before = _counts(found)
         output = call.proceed(*args, **kwargs)
         for (code, _), earlier, now in zip(found, before, _counts(found), strict=True):
@@ -44,7 +49,7 @@ def watching(call: Call, warn_once: Warn) -> Call:
     return replace(call, proceed=proceed)
 
 
-def _foreign_code(model: Module) -> list[tuple[object, Module]]:
+def foreign_code(model: Module) -> list[tuple[object, Module]]:
     """The user's processors, hooks and replaced `forward`s in `model`, each with the module that it is on."""
     found = [(hook, model) for table in internals.hook_tables(None) for hook in table.values()]
     for part in trees.submodules(model):
@@ -64,10 +69,14 @@ def _counts(found: list[tuple[object, Module]]) -> list[list[object]]:
 
 
 def _numbers(value: object, seen: set[int], depth: int) -> Iterator[object]:
-    if isinstance(value, int | float | itertools.count) and not isinstance(value, bool):
+    if isinstance(value, int | float | np.number) and not isinstance(value, bool):
         yield repr(value)
-    elif isinstance(value, torch.Tensor):
-        yield from [id(value), internals.write_count(value)] * (value.numel() == 1)
+    elif isinstance(value, np.ndarray):
+        yield value.size <= _MOST_ITEMS and value.tobytes()
+    elif isinstance(value, torch.Tensor):  # by its identity and its edits, since reading it would wait for the device
+        yield value.numel() == 1 and id(value), value.numel() <= _MOST_ITEMS and internals.write_count(value)
+    elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+        yield object()  # its place cannot be read, so it is taken to have moved
     elif depth and id(value) not in seen:
         seen.add(id(value))
         if isinstance(value, list | deque | dict | set):
@@ -77,7 +86,7 @@ def _numbers(value: object, seen: set[int], depth: int) -> Iterator[object]:
 
 
 def _held(value: object) -> list[object]:
-    """What a container, a function or an object refers to. A library's objects are not entered, nor are submodules."""
+    """What a container, a function or an object refers to. A library's objects are not entered."""
     if isinstance(value, list | tuple | deque | dict):
         return list(itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS))
     if isinstance(value, functools.partial):
@@ -86,14 +95,16 @@ def _held(value: object) -> list[object]:
         return [value.__func__, value.__self__]
     if isinstance(value, Module):
         own = [item for name, item in vars(value).items() if name[0] != "_" or isinstance(item, int | float)]
-        return [*own, *value.buffers(recurse=False), type(value)]
+        return [*own, *value.buffers(recurse=False), *value.children(), type(value)]
     if inspect.isfunction(value) and _is_foreign(value):
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        names = value.__code__.co_names
         cells = gc.get_referents(*value.__closure__ or ())  # `cell_contents` raises for an empty one
-        return [*cells, *named, *(value.__defaults__ or ()), *vars(value).values()]
+        held = [*cells, *map(value.__globals__.get, names), *(value.__defaults__ or ()), *vars(value).values()]
+        files = [vars(item) for item in held if inspect.ismodule(item) and _is_foreign(item)]
+        return [*held, *(file.get(name) for file in files for name in names)]
     if isinstance(value, type):
         return [item for cls in filter(_is_foreign, value.__mro__) for item in list(vars(cls).values())]
-    if not _is_foreign(value) and not isinstance(value, SimpleNamespace):
+    if inspect.ismodule(value) or not (_is_foreign(value) or isinstance(value, _HOLDERS)):
         return []
     slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
     return [*getattr(value, "__dict__", {}).values(), *slots, type(value)]
@@ -106,8 +117,10 @@ def _function(code: object) -> object:
 def _is_foreign(code: object) -> bool:
     code = _function(code) if callable(code) else code
     if inspect.isfunction(code):  # `functools.wraps` copies another's `__module__`
-        return code.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
-    return (code if isinstance(code, type) else type(code)).__module__.partition(".")[0] not in _LIBRARIES
+        name = code.__globals__.get("__name__", "")
+    else:
+        name = code.__name__ if inspect.ismodule(code) else (code if isinstance(code, type) else type(code)).__module__
+    return name.partition(".")[0] not in _LIBRARIES
 
 
 def _only_records(code: object) -> bool:

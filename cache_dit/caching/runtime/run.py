@@ -99,9 +99,7 @@ class Run(Tracker[Branch]):
         self._invalid_steps = 0  # such steps in a row
         self._work: dict[str, list[tuple[int, float]]] = defaultdict(list)
         self._peak: dict[str, int] = defaultdict(int)
-        self._skipped: set[str] = set()  # the models that have skipped some work
-        self._searched: set[str] = set()  # those of them whose hooks and processors have been searched for counts
-        self._trainable: dict[str, bool] = {}
+        self._watched: dict[str, bool] = {}  # from a model's first skip on: whether it may have code that counts calls
         self.cache = policy.start(self)
 
     @property
@@ -132,20 +130,27 @@ class Run(Tracker[Branch]):
         return self._call(model, call, branch)
 
     def _call(self, model: str, call: Call, branch: Branch | None) -> object:
-        searching = model in self._skipped and model not in self._searched
-        made = counters.watching(call, self.warn_once) if searching else call
+        made = counters.watching(call, self.warn_once) if self._watched.get(model) else call
         output, work = self.cache.call(made, branch) if branch else (call(), 1.0)
-        if work < 1:
-            self._skipped.add(model)
-        elif searching:
-            self._searched.add(model)
-        self._work[model].append((self.reported_step, work))
+        if work < 1 and model not in self._watched:
+            self._watched[model] = bool(counters.foreign_code(call.target))
+        elif work == 1 and model in self._watched:
+            self._watched[model] = False
+        done = self._work[model]
+        done.append((self.reported_step, work))
         if branch and work:
             self._drop(branch, branch.conditions.written(call))
             if branch.position >= self.usual_calls and not self.total_steps:
                 branch.memory.clear()
-        held = sum(item.nbytes for b in self.branches.values() if b.model == model for item in b.memory.values())
-        self._peak[model] = max(self._peak[model], held + self.cache.nbytes())
+            if torch.is_grad_enabled() and any(each.requires_grad for each in trees.tensors(output).values()):
+                self.fall_back(
+                    "gradients",
+                    f"the {model}'s inputs or weights need gradients, which a skipped call does not have; if you need"
+                    " none, use torch.no_grad()",
+                )
+        if work or done[-2:][0][1]:  # what is held grows only in a computed call, or in the step after it
+            held = sum(branch.nbytes for branch in self.branches.values() if branch.model == model)
+            self._peak[model] = max(self._peak[model], held + self.cache.nbytes())
         return output
 
     def call_controlnet(self, model: str, call: Call) -> object:
@@ -160,12 +165,6 @@ class Run(Tracker[Branch]):
                 "too_many_calls",
                 f"the {model} is called over {MAX_CALLS} times in what seems to be one step; batch those calls",
             )
-        if torch.is_grad_enabled() and not self.exact and self._needs_gradients(model, call):
-            self.fall_back(
-                "gradients",
-                f"the {model}'s inputs or weights need gradients, which a skipped call does not have; if you need"
-                " none, use torch.no_grad()",
-            )
         if self.exact:
             return None
         if (branch := self.branches.get((model, position))) is None:
@@ -176,11 +175,6 @@ class Run(Tracker[Branch]):
             self.clear_history(rows=branch.conditions.rows)
         self.calls.append(branch)
         return branch
-
-    def _needs_gradients(self, model: str, call: Call) -> bool:
-        if model not in self._trainable:
-            self._trainable[model] = any(weight.requires_grad for weight in call.target.parameters())
-        return self._trainable[model] or any(each.requires_grad for each in trees.tensors(call.arguments).values())
 
     def _drop(self, branch: Branch, reason: str | None, rows: torch.Tensor | None = None) -> None:
         if reason:

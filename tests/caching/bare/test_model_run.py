@@ -321,13 +321,41 @@ def test_samples_at_different_timesteps_run_uncached_and_say_what_to_use(name, t
     assert sample(model, 20).equal(sample(cached(POLICIES[name]), 20)) and not notes(model)
 
 
+@pytest.mark.parametrize("requests", [[(0, 10), (0, 20)], [(0, 20), (5, 20)], [(0, 8), (4, 10), (10, 20)]])
+def test_requests_that_have_shared_a_batch_stay_uncached_while_others_come_and_go(requests):
+    def serve(model):
+        latents = torch.randn(len(requests), 32, 8, generator=torch.Generator().manual_seed(0))
+        for tick in range(max(map(sum, requests))):
+            live = [i for i, (first, steps) in enumerate(requests) if first <= tick < first + steps]
+            first, steps = torch.tensor(requests)[live].T
+            latents[live] -= model(latents[live], 1000 * (1 - (tick - first) / steps), TEXTS[0])[0] / steps.view(
+                -1, 1, 1
+            )
+        return latents[-1]
+
+    model = cached(POLICIES["steps"])
+    assert serve(model).equal(serve(Field())) and "wrap_scheduler" in notes(model)
+    assert sample(model, 20).equal(sample(cached(POLICIES["steps"]), 20)) and not notes(model)
+
+
+def test_a_model_that_turns_gradients_off_by_itself_keeps_the_cache():
+    model, x = cached(POLICIES["steps"]).requires_grad_(), torch.ones(2, 8)
+    model.forward = torch.no_grad()(model.forward)
+    with torch.enable_grad():
+        for t in torch.linspace(1000, 50, 20):
+            x = x - model(x, t, TEXTS[0])[0] / 20
+    assert work(model) == 10 and not notes(model)
+
+
 @each_policy
-@pytest.mark.parametrize("trained", ["weights", "prompt"])
+@pytest.mark.parametrize("trained", ["weights", "prompt", "hook"])
 @pytest.mark.parametrize("first", [0, 19])
 def test_gradients_that_pass_the_latents_by_reach_their_end(policy, trained, first):
     def gradient(model):
         x, text = torch.randn(2, 8, generator=torch.Generator().manual_seed(0)), TEXTS[0].clone()
-        leaf = (text if trained == "prompt" else model.blocks[1].attn.weight).requires_grad_()
+        gain = torch.ones(8)  # an adapter that is no part of the model
+        model.blocks[1].attn.register_forward_hook(lambda module, inputs, output: gain * output)
+        leaf = {"weights": model.blocks[1].attn.weight, "prompt": text, "hook": gain}[trained].requires_grad_()
         for step, t in enumerate(torch.linspace(1000, 50, 20)):
             with torch.set_grad_enabled(step >= first):
                 x = x - model(x.detach(), t, text)[0] / 20

@@ -1,13 +1,18 @@
 """Code that tells the step by counting its calls falls behind, and a note says so."""
 
+import argparse
 import functools
+import io
 import itertools
-from types import SimpleNamespace
+import threading
+from types import ModuleType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import cache_dit
+from cache_dit.caching.runtime import counters
 from tests.support.loops import POLICIES, Pipeline
 
 
@@ -82,7 +87,47 @@ def on_the_module(module, inputs, output):
     return output * (module.calls < 10)
 
 
+def in_attribute(state, start=0):
+    def edit(module, inputs, output):
+        state.calls += 1
+        return output * (state.calls < 10)
+
+    state.calls = start
+    return edit
+
+
+def in_vector(counts):
+    def edit(module, inputs, output):
+        counts[1] += 1
+        return output * bool(counts[1] < 10)
+
+    return edit
+
+
+def by_iterator(steps):
+    return lambda module, inputs, output: output * (next(steps) < 10)
+
+
+class Nested(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.controller = torch.nn.Module()
+        self.controller.calls = 0
+
+    def forward(self, module, inputs, output):
+        self.controller.calls += 1
+        return output * (self.controller.calls < 10)
+
+
 COUNTING = {
+    "cycle": hook(lambda: by_iterator(itertools.cycle(range(12)))),
+    "generator": hook(lambda: by_iterator(step for step in range(99))),
+    "array": hook(lambda: in_vector(np.zeros(3))),
+    "tensor": hook(lambda: in_vector(torch.zeros(3))),
+    "numpy number": hook(lambda: in_attribute(argparse.Namespace(), np.int64(0))),
+    "thread": hook(lambda: in_attribute(threading.local())),
+    "file": hook(lambda: in_attribute(ModuleType("editing"))),
+    "submodule": hook(Nested),
     "object": hook(Controller),
     "class": hook(lambda: Shared().hook),
     "closure": hook(closure),
@@ -114,7 +159,15 @@ def test_every_policy_looks(name):
 
 
 def test_nothing_is_said_where_nothing_falls_behind():
-    calls = []
+    calls, log = [], io.StringIO()
+    assert reasons(hook(lambda: lambda module, inputs, output: print(output.shape, file=log)), speedup=2) == []
     assert reasons(hook(Controller), speedup=1) == []
     assert reasons(hook(lambda: lambda module, inputs, output: 2 * output), speedup=2) == []
     assert reasons(hook(lambda: lambda *call: calls.append(call[-1][0])), speedup=2) == [] and calls
+
+
+@pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
+def test_a_model_with_no_such_code_is_searched_once(policy, monkeypatch):
+    searches, search = [], counters.foreign_code
+    monkeypatch.setattr(counters, "foreign_code", lambda model: searches.append(model) or search(model))
+    assert reasons(lambda block: None, **policy) == [] and len(searches) == 1
