@@ -80,7 +80,7 @@ def quantizes_inputs(kind: object) -> bool:
 
 
 def torchao() -> Any:
-    advice = f"quantisation needs torchao {_OLDEST_TORCHAO} or later: pip install 'cache-dit[quantize]'"
+    advice = f"quantisation needs torchao {_OLDEST_TORCHAO} or later: pip install -U torchao"
     try:
         library = importlib.import_module("torchao.quantization")
     except ImportError as error:
