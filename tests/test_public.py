@@ -13,7 +13,6 @@ INTERNAL = {
     "forecaster",
     "forecaster_for",
     "mismatch",
-    "misfit",
     "fits",
 }  # methods through which the engine uses a user's settings
 

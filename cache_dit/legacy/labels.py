@@ -25,8 +25,8 @@ def latest_stats(target: object) -> list[CacheStats]:
         wanted = [stats for stats in session.latest(owner) if owner is target or not stats.stack]
         applied, notes = optimize.applied(owner), optimize.notes(owner)
         for stats in wanted or [CacheStats()] * bool(applied):
-            said = {"notes": [*stats.notes, *notes], "reasons": [*stats.reasons, *notes.values()]}
-            entries.append(replace(stats, parallelism_config=config, optimizations=applied, **said))
+            stats = replace(stats, notes=[*stats.notes, *notes], reasons=[*stats.reasons, *notes.values()])
+            entries.append(replace(stats, parallelism_config=config, optimizations=applied))
     return entries or [CacheStats()]
 
 
