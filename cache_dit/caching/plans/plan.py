@@ -131,7 +131,8 @@ def _from_json(content: bytes) -> Plan:
     fields = _picked("it", data, _names(Plan, version))
     if version == 1:
         return Plan(**fields)
-    plan = Plan(**fields | {"profile": Profile(**_picked("its profile", data["profile"], _names(Profile, version)))})
+    fields["profile"] = Profile(**_picked("its profile", fields["profile"], _names(Profile, version)))
+    plan = Plan(**fields)
     if data.get("checksum") != _checksum(plan):
         raise ValueError(
             "its weights or profile do not match its checksum, so it is damaged or edited; calibrate again"

@@ -70,7 +70,7 @@ class _Rollout(PlanForecaster):
             key = step, features.shape[1]
             gram, moments = self.pool.get(key) or [TRUST * part.mean(0) for part in self._prior.equations(step, end)]
             self.pool[key] = gram + dots(features, features) / sizes, moments + dots(features, targets) / sizes
-            self.fitted[step] = np.hstack(solve(*self.pool[key])).round(DIGITS).tolist()
+            self.fitted[step] = np.hstack(list(solve(*self.pool[key]))).round(DIGITS).tolist()
         return super()._weights(step, end)
 
     def advice(self) -> None:
