@@ -24,6 +24,8 @@ _lock = threading.RLock()
 def _answered(arguments: trees.Arguments, answer: object) -> trees.Arguments:
     """The arguments with `answer` for the output, which Cosmos 1 passes a second time, as `pred_original_sample`."""
     first, output = next(iter(arguments.items()))
+    if answer is output:
+        return arguments
     again = [name for name, value in arguments.items() if value is output and output is not None]
     return arguments | dict.fromkeys([first, *again], answer)
 

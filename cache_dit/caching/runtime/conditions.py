@@ -185,8 +185,9 @@ class Conditions:
         if shapes != self._shapes or self._given != call.arguments.keys():
             self._sort_arguments(call)
         now, adapters = _snapshots(call.arguments, self._compared), self._adapters.update(call.target)
-        times = _snapshots(call.arguments, self._time if self._has_more_times else ())
-        self._times = {path: (*self._times.get(path, ())[-1:], snapshot) for path, snapshot in times.items()}
+        if self._has_more_times:
+            times = _snapshots(call.arguments, self._time)
+            self._times = {path: (*self._times.get(path, ())[-1:], snapshot) for path, snapshot in times.items()}
         found: list[trees.Path] = []
         self.rows = None
         if shapes != self._shapes or now.keys() != self._last.keys():

@@ -122,14 +122,13 @@ class PipelineRun(BatchRun):
 
     def on_step(self, scheduler: Scheduler, arguments: trees.Arguments) -> object:
         """Let the cache replace the model's output, which is the first of the `arguments` to `scheduler.step`."""
-        output, *others = arguments.values()
-        own = scheduler is self.scheduler
+        output, own = next(iter(arguments.values())), scheduler is self.scheduler
         if own and self._steps_on(arguments):
             self.fall_back("unfollowed_loop", "the pipeline takes several steps for one call of the model; take one")
         self._unseen_steps += own and not self._work
         if not (self._work if self.exact else any(branch.model in self.models for branch in self.calls)):
             return output
-        sample = arguments.get("sample", next((x for x in others if torch.is_tensor(x) and x.ndim > 1), None))
+        sample = sample_of(arguments)
         if not isinstance(output, torch.Tensor) or not isinstance(sample, torch.Tensor) or self._timesteps is None:
             self.fall_back(
                 "unfollowed_loop",
@@ -215,6 +214,13 @@ class PipelineRun(BatchRun):
                 for branch in self.branches.values() if after.get(name) is offered[name] else ():
                     branch.conditions.overwritten(offered[name], tensor)
         return result
+
+
+def sample_of(arguments: trees.Arguments) -> object:
+    """The latents among the arguments of `scheduler.step`, or None."""
+    if "sample" in arguments:
+        return arguments["sample"]
+    return next((x for x in list(arguments.values())[1:] if torch.is_tensor(x) and x.ndim > 1), None)
 
 
 def _level(timestep: torch.Tensor | float | None) -> float:

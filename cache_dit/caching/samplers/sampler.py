@@ -164,6 +164,9 @@ class _SamplerRun:
             return (x - level * driver.answer(step, None, x)).to(self.dtype)
         before = x.to(torch.float32, copy=True)  # a model may write into its input
         denoised = call.run()
+        if denoised.requires_grad and torch.is_grad_enabled():
+            self._fall_back("gradients", "the model's output needs gradients, which a skipped call does not have")
+            return denoised
         self.dtype, derivative = denoised.dtype, (before - denoised.float()) / level
         repaid = driver.answer(step, derivative, before)
         self.held = max(self.held, driver.nbytes)

@@ -272,6 +272,20 @@ def test_latents_that_need_gradients_get_exact_ones():
     assert ours.equal(exact)
 
 
+def test_weights_that_need_gradients_get_exact_ones_where_the_input_is_detached():
+    def tuning(model, x, sigmas):
+        return euler(lambda x, sigma: model(x.detach(), sigma), x, sigmas)
+
+    def gradient(sampler):
+        shift = torch.zeros((), requires_grad=True)
+        with torch.enable_grad():
+            image = sampler(functools.partial(Gaussian(), shift=shift), 14.6 * NOISE, SIGMAS["karras"](20))
+            return torch.autograd.grad(image.sum(), shift)[0]
+
+    fast = cache_dit.wrap_sampler(tuning)
+    assert gradient(fast).equal(gradient(tuning)) and cache_dit.summary(fast)[0].reasons == ["gradients"]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_and_inference_mode(dtype):
     with torch.inference_mode():
