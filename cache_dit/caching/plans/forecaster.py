@@ -69,7 +69,7 @@ class PlanForecaster(Forecaster):
         return np.stack(list(map(super()._on_host, bands.split(feature) if self._bands > 1 else [feature])), 1)
 
     def _new_prior(self, samples: int, size: int, precision: float) -> Prior:
-        models = self._profile and _learnt_models(self._profile, self.solver, self._side)
+        models = _learnt_models(self._profile, self.solver, self._side) if self._profile else None
         return _LearntPrior(self.solver, samples, size, precision, models)
 
     def _keep(
