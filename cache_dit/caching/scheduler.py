@@ -13,6 +13,7 @@ from cache_dit import checks, hooks, ranks, trees
 from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.plans.sources import source_of
 from cache_dit.caching.runtime import overrides
+from cache_dit.caching.runtime.pipeline_run import sample_of
 from cache_dit.caching.runtime.stats import CacheStats, counted
 from cache_dit.caching.steps import schedulers
 from cache_dit.caching.steps.dial import Source, plan_key
@@ -153,7 +154,13 @@ class _Request:
         if 0 <= step == len(self.computed) - 1:
             return self.computed[step]
         driver = self.loop.driver if self.loop else None
-        return driver is None or self._strays(step) is not None or driver.needs_model(step)
+        return driver is None or self._strays(step) is not None or driver.needs_model(step) or self._is_unsure(step)
+
+    def _is_unsure(self, step: int) -> bool:
+        """Only step 1 shows at which of two equal timesteps img2img began, if the scheduler does not count: PNDM."""
+        if step != 1 or hasattr(self.scheduler, "step_index"):
+            return False
+        return self.timesteps[self.start] == self.timesteps[self.start + 1]
 
     def step(self, *args: object, **kwargs: object) -> object:
         taken: dict[int, bool] = {}
@@ -214,16 +221,15 @@ class _Request:
     def _answer(self, step: int, output: Any, arguments: trees.Arguments) -> object:
         if self.loop is None or self.source.speedup == 1:
             return output
-        needed, latents = self.needs_model(step), (x for x in list(arguments.values())[1:] if getattr(x, "ndim", 0) > 1)
-        sample = arguments.get("sample", next(latents, None))
+        needed, sample = self.needs_model(step), sample_of(arguments)
         if stray := self._strays(step):
             self._fall_back(*stray)
         elif not torch.is_tensor(sample) or (needed and not torch.is_tensor(output)):
             self._fall_back("unfollowed_loop", "its `step` takes no output and `sample`")
-        elif needed and output.requires_grad and torch.is_grad_enabled():
+        elif getattr(output, "requires_grad", False) and torch.is_grad_enabled():
             self._fall_back("gradients", "the output needs gradients, which a forecast lacks; or use torch.no_grad()")
         elif self.loop.follows(step, sample, arguments, lambda: self._start(sample, arguments)) and self.loop.driver:
-            output = self.loop.answer(step, output if needed else None, sample)
+            output = self.loop.answer(step, output if self.loop.driver.needs_model(step) else None, sample)
             self.held = max(self.held, self.loop.driver.nbytes)
         if output is None:
             raise ValueError("the step got None, but `needs_model` speaks only for latents of the first step's size")

@@ -233,6 +233,26 @@ def test_a_loop_that_cannot_be_followed_runs_uncached_and_says_why(order, code):
     assert stats(scheduler).reasons == [code]
 
 
+@pytest.mark.parametrize(("skip_prk_steps", "start"), [(True, 1), (True, 2), (False, 3), (False, 4)])
+@pytest.mark.parametrize("speedup", [2, 4])
+def test_img2img_may_begin_at_either_of_two_equal_timesteps(skip_prk_steps, start, speedup):
+    scheduler = cache_dit.wrap_scheduler(diffusers.PNDMScheduler(skip_prk_steps=skip_prk_steps), speedup=speedup)
+    scheduler.set_timesteps(20)
+    assert advance(scheduler, noise(), scheduler.timesteps[start:]).isfinite().all()
+    assert stats(scheduler).cached_steps if start % 2 else stats(scheduler).reasons == ["unfollowed_loop"]
+
+
+def test_an_output_that_was_not_needed_is_used_if_it_has_gradients():
+    scheduler, weight, x = cache_dit.wrap_scheduler(flow(), speedup=3), torch.ones((), requires_grad=True), noise()
+    scheduler.set_timesteps(12)
+    times = iter(scheduler.timesteps)
+    while scheduler.needs_model:
+        x = advance(scheduler, x, [next(times)])
+    with torch.enable_grad():
+        assert scheduler.step(weight * x, next(times), x).prev_sample.requires_grad
+    assert stats(scheduler).reasons == ["gradients"]
+
+
 def test_an_output_with_gradients_runs_uncached():
     scheduler, weight, x = cache_dit.wrap_scheduler(flow(), speedup=3), torch.ones((), requires_grad=True), noise()
     scheduler.set_timesteps(12)

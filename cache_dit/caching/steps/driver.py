@@ -9,7 +9,7 @@ from cache_dit.caching.forecast import thinned
 from cache_dit.caching.steps.fixed import FixedElements
 from cache_dit.caching.steps.forecaster import Forecaster
 from cache_dit.caching.steps.schedule import with_steps
-from cache_dit.caching.steps.schedulers import IMAGE
+from cache_dit.caching.steps.schedulers import IMAGE, OPTIONS
 from cache_dit.logger import Warn
 
 Branches = Iterable[
@@ -79,20 +79,24 @@ class SchedulerDriver:
 
     A loop may make several at one timestep: for a preview, or to turn an output into an image, as Cosmos 1 does.
     Step 0 shows which call counts: one that is given the predicted image, or else the one with the most latents.
+    Of equal ones, it is that with the most options, since a preview needs no `eta`.
     Calls like it get one answer, and must have one output. Others are left alone.
     """
 
     def __init__(self) -> None:
         self.driver: Driver | None = None
-        self._form = False, 0  # of the call that counts
+        self._form, self._options = (False, 0), 0  # of the call that counts
         self._step, self._output = -1, torch.empty(0)  # the last computed step, and a few numbers of its output
         self._ambiguous = False
 
     def follows(self, step: int, sample: torch.Tensor, arguments: trees.Arguments, start: Callable[[], Driver]) -> bool:
         """Whether this call counts. If it is the first to do so, `start` makes the driver."""
         form = arguments.get(IMAGE) is not None, sample.numel()
-        if not step and form > self._form:
-            self.driver, self._form, self._step, self._ambiguous = start(), form, -1, False
+        if not step:
+            options = sum(bool(arguments.get(name)) for name in OPTIONS)
+            if (form, options) > (self._form, self._options):
+                self._form, self._options = form, options
+                self.driver, self._step, self._ambiguous = start(), -1, False
         return form == self._form
 
     def answer(

@@ -19,7 +19,7 @@ from cache_dit.models.protocols import Scheduler
 
 _AMPLITUDE = 2.0**20  # of the probe: it drowns the noise that a stochastic sampler adds
 _LINEAR = {"clip_sample": False, "thresholding": False, "variance_type": "fixed_small"}
-_OPTIONS = ("eta", "s_churn", "s_tmin", "s_tmax", "s_noise", "order")  # arguments of `step` that change its rule
+OPTIONS = ("eta", "s_churn", "s_tmin", "s_tmax", "s_noise", "order")  # arguments of `step` that change its rule
 IMAGE = "pred_original_sample"  # an argument of `step`, with which the predicted image takes the output's place
 
 
@@ -42,7 +42,7 @@ class _Loop:
 def describe(scheduler: Scheduler, start: int, steps: int, arguments: trees.Arguments | None = None) -> Solver:
     """For `steps` calls of `scheduler.step`, from `timesteps[start]` on; `arguments` are those of the first."""
     arguments = arguments or {}
-    options = tuple((name, float(value)) for name in _OPTIONS if (value := arguments.get(name)) is not None)
+    options = tuple((name, float(value)) for name in OPTIONS if (value := arguments.get(name)) is not None)
     try:
         with torch.device("cpu"):  # the program may have another default
             clone = _copy_on_cpu(scheduler)

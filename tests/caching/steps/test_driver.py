@@ -221,6 +221,23 @@ def test_a_preview_costs_nothing(name, preview, entry):
         assert (stats(target).steps, stats(target).computed_steps) == (15, plain.computed_steps)
 
 
+@pytest.mark.parametrize("entry", ["pipeline", "model"])
+def test_a_preview_may_leave_out_the_noise_of_the_real_step(entry):
+    class Noisy(Plain):
+        def __call__(self, previews):
+            x, generator = noise(), torch.Generator().manual_seed(0)
+            self.scheduler.set_timesteps(15)
+            for t in self.scheduler.timesteps:
+                output = self.transformer(x, t, TEXTS[0])[0]
+                if previews:
+                    self.scheduler.step(output, t, x)
+                x = self.scheduler.step(output, t, x, eta=1.0, generator=generator)[0]
+            return x
+
+    loop, _ = cached(Noisy(Field(), diffusers.DDIMScheduler(clip_sample=False)), entry, speedup=3)
+    assert loop(previews=True).equal(loop(previews=False))
+
+
 def test_samples_that_take_a_step_one_by_one_run_uncached():
     class OneByOne(Plain):
         def __call__(self):
