@@ -11,7 +11,7 @@ import torch
 
 from cache_dit import checks, hooks, ranks, trees
 from cache_dit.caching.plans.plan import Plan
-from cache_dit.caching.plans.sources import source_of
+from cache_dit.caching.plans.sources import overridden, source_of
 from cache_dit.caching.runtime import overrides
 from cache_dit.caching.runtime.pipeline_run import sample_of
 from cache_dit.caching.runtime.stats import CacheStats, counted
@@ -144,7 +144,8 @@ class _Request:
         self.start = self.held = 0
         self.computed: list[bool] = []  # for each step that has been taken
         self.errors: dict[int, float] = {}
-        if (override := overrides.in_force(self.notes.warn_once)) and (source := source_of(override.config)):
+        override = overrides.in_force(self.notes.warn_once)
+        if override and (source := overridden(self.source, override.config)):
             self.source = source
         elif override:
             self.notes.warn_once("no_effect", "A wrapped scheduler has no blocks or layers, so it keeps its settings.")

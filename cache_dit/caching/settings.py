@@ -9,7 +9,7 @@ from cache_dit.caching import session
 from cache_dit.caching.blocks.config import BasicCacheConfig
 from cache_dit.caching.blocks.dbcache import BlockCache
 from cache_dit.caching.layers import LayerCache, LayerCacheConfig
-from cache_dit.caching.plans.sources import source_of
+from cache_dit.caching.plans.sources import overridden, source_of
 from cache_dit.caching.runtime.overrides import Override
 from cache_dit.caching.runtime.run import Policy
 from cache_dit.caching.steps.policy import StepCache
@@ -79,7 +79,13 @@ class CacheSettings:
     def override(self) -> Override:
         policy = self.policy()
         config = policy.source if isinstance(policy, StepCache) else self.cache_config
-        return Override(config, lambda target: policy, self.num_inference_steps)
+
+        def policy_for(target: Target) -> Policy:
+            own = getattr(session.session_of(target), "policy", None)
+            source = overridden(own.source, config) if isinstance(own, StepCache) else None
+            return StepCache(source) if source else policy
+
+        return Override(config, policy_for, self.num_inference_steps)
 
 
 def without_model_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:

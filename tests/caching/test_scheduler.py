@@ -289,6 +289,20 @@ def test_it_takes_a_least_count_and_overrides():
     assert json.loads(json.dumps(stats(scheduler).to_dict()))["work"] == 15
 
 
+@pytest.mark.parametrize("entry", ["scheduler", "pipeline", "model"])
+def test_an_override_keeps_the_least_count_unless_it_has_its_own(entry):
+    pipe, settings = Pipeline(), {"speedup": 2, "min_computed_steps": 6}
+    if entry == "scheduler":
+        target = pipe.scheduler = cache_dit.wrap_scheduler(pipe.scheduler, **settings)
+    else:
+        target = pipe if entry == "pipeline" else pipe.transformer
+        cache_dit.enable_cache(target, scheduler=pipe.scheduler, **settings)
+    for least, computed in ((None, 6), (1, 4)):
+        with cache_dit.override(speedup=4, min_computed_steps=least):
+            pipe(16)
+        assert len(stats(target).computed_steps) == computed
+
+
 def test_the_step_at_which_the_model_changes_is_computed_and_starts_a_new_history():
     def result(before):
         scheduler, x = cache_dit.wrap_scheduler(flow(), speedup=4, changes_at=[700]), noise()

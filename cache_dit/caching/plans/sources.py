@@ -24,6 +24,10 @@ class Plans:
     def speedup(self) -> float | None:
         return self._dial_for(self.plans[0]).speedup
 
+    @property
+    def min_computed_steps(self) -> int | None:
+        return self.dial.min_computed_steps
+
     def budget(self, steps: int, warn_once: Warn) -> int:
         reason = "it needs a scheduler, and this bare model was given no scheduler="
         return self._fall_back(reason, warn_once).budget(steps, warn_once)
@@ -106,6 +110,12 @@ def source_of(
     if isinstance(config, Plans):
         return replace(config, dial=replace(config.dial, **given))  # type: ignore[arg-type]
     return replace(config, **given) if isinstance(config, Dial) else None  # type: ignore[arg-type]
+
+
+def overridden(own: Source, config: object) -> Source | None:
+    """What an override's `config` makes of `own`, whose `min_computed_steps` stays unless it has one."""
+    source = source_of(config)
+    return source and source_of(source, min_computed_steps=source.min_computed_steps or own.min_computed_steps)
 
 
 def _checked(config: Plan | list | tuple) -> tuple[Plan, ...]:

@@ -12,7 +12,7 @@ import torch
 
 from cache_dit import checks, trees
 from cache_dit.caching.plans.plan import Plan
-from cache_dit.caching.plans.sources import source_of
+from cache_dit.caching.plans.sources import overridden, source_of
 from cache_dit.caching.runtime import overrides
 from cache_dit.caching.runtime.stats import CacheStats, Latest, counted
 from cache_dit.caching.samplers import probe
@@ -108,7 +108,7 @@ class _SamplerRun:
     def start(self, call: inspect.BoundArguments, changes_at: list[float], flow_matching: bool | None) -> None:
         """Plan the run, and put it in place of the model in `call`."""
         if override := overrides.in_force(self.notes.warn_once):
-            if source := source_of(override.config):
+            if source := overridden(self.source, override.config):
                 self.source = source
             else:
                 self.notes.warn_once("no_effect", "A sampler function takes only speedup= or a plan from an override.")

@@ -37,6 +37,9 @@ class Source(Protocol):
     @property
     def speedup(self) -> float | None: ...
 
+    @property
+    def min_computed_steps(self) -> int | None: ...
+
     def budget(self, steps: int, warn_once: Warn) -> int:
         """How many steps are computed in a loop whose solver we cannot see."""
 
