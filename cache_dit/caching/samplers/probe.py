@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +16,12 @@ from cache_dit.models import conventions, internals
 MOST_CALLS = 4  # of the model, for each of the sigmas
 DETAIL = 0.25  # the size of what a model reads off its latents alone, against 1 for the whole image
 LEAST_MEMORY = 0.1  # LCM has none, and an ancestral sampler over half
+LEAST_GUIDANCE = 0.1  # the weight of the subtracted call against the other's, as at a scale of 1.1
 _ADAPTIVE = "it is adaptive: its steps depend on what the model returns"
 _REPEATS = "it repeats a call at one sigma, so it is adaptive or applies guidance; give guidance to `model` instead"
-_SPARE, _CHECK = -1, -2  # the probe's last elements: one shows the sampler's added noise, one whether it is linear
-_CHECK_SIZE = 100  # of the model's outputs in the latter: enough to meet any clamp
+_SPARE = -1  # the probe's last element, which shows the sampler's added noise
+_CHECK_SIZE = 100  # of the model's outputs in the run that checks the findings: enough to meet any clamp
+_CHECK_SIDE = 5  # the most elements along each axis in that run
 
 
 class Unsupported(Exception):
@@ -89,26 +92,27 @@ def describe(
     sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments, flow_matching: bool | None
 ) -> Findings:
     """What this call of `sampler` will do. Unless `flow_matching` says, sigmas up to 1 are taken for a flow model's."""
-    grid = torch.as_tensor(list(call.arguments.values())[2])
-    width = MOST_CALLS * len(grid) + 2
+    real, grid = map(torch.as_tensor, list(call.arguments.values())[1:3])
+    row = (*[1] * (real.ndim - 1), MOST_CALLS * len(grid) + 2)
+    units = torch.eye(row[-1], dtype=torch.promote_types(real.dtype, torch.float32), device="cpu").view(-1, *row)
     is_flow = bool((grid <= 1.001).all()) if flow_matching is None else flow_matching
-    sigmas, by_image = _run(sampler, call, width, lambda x, sigma, unit: unit)
+    sigmas, by_image = _run(sampler, call, row, lambda x, sigma, step: units[step])
     steps, stochastic = len(sigmas), bool(by_image[:, _SPARE].any())
     if not steps:
         raise Unsupported("it does not call the model that it is given")
 
-    def from_value(x: torch.Tensor, sigma: float, unit: torch.Tensor) -> torch.Tensor:
+    def from_value(x: torch.Tensor, sigma: float, step: int) -> torch.Tensor:
         on_value, on_x = _denoiser(sigma, is_flow, stochastic)
-        return on_value * unit + on_x * x
+        return on_value * units[step] + on_x * x
 
-    again, by_value = _run(sampler, call, width, from_value)
+    again, by_value = _run(sampler, call, row, from_value)
     if not np.array_equal(sigmas, again):
         raise Unsupported(_ADAPTIVE)
     responses = [table[:, :steps] - table[:, _SPARE, None] for table in (by_image, by_value)]
-    expected = responses[0] @ _check_input(np.arange(steps)) + by_image[:, _SPARE]
-    rounding = 1e-4 * (_CHECK_SIZE + abs(by_image[:, _SPARE]).max())
-    if not all(np.allclose(t[:, _CHECK], expected, rtol=1e-4, atol=rounding) for t in (by_image, by_value)):
-        raise Unsupported("its latents are no weighted sums of the model's outputs")
+    _check_sums(sampler, call, real.shape, responses[0], by_image[:, _SPARE, None])
+    twins = np.flatnonzero((np.diff(sigmas) == 0) | ~np.diff(by_image[:-1], axis=0).any(1))
+    if len(twins) and _guides(twins, _run(sampler, call, row, lambda x, sigma, step: x - sigma * units[step])[1]):
+        raise Unsupported("it subtracts one call from another, as guidance does; give guidance to `model` instead")
 
     ends = np.append(sigmas, float(grid[-1]))
     scale = np.ones(steps + 1) if is_flow else 1 + ends
@@ -139,15 +143,36 @@ def _denoiser(sigma: float, is_flow: bool, stochastic: bool) -> tuple[float, flo
     return 1 - signal * on_x, on_x
 
 
-def _check_input(step: Array | int) -> Array:
-    return _CHECK_SIZE * np.cos(step)
+def _check_sums(
+    sampler: Callable[..., torch.Tensor], call: inspect.BoundArguments, real: torch.Size, response: Array, noise: Array
+) -> None:
+    """With large outputs that differ along every axis, the latents show a clamp, and also a roll or a flip."""
+    shape = [min(size, _CHECK_SIDE) for size in real]
+    pattern = _CHECK_SIZE * torch.linspace(0.5, 1, math.prod(shape), device="cpu")
+    sigmas, latents = _run(sampler, call, shape, lambda x, sigma, step: math.cos(step) * pattern.view(shape))
+    if len(sigmas) != response.shape[1]:
+        raise Unsupported(_ADAPTIVE)
+    expected = np.outer(response @ np.cos(np.arange(len(sigmas))), pattern) + noise
+    if not np.allclose(latents, expected, rtol=1e-4, atol=1e-4 * (_CHECK_SIZE + abs(noise).max())):
+        raise Unsupported("its latents are no weighted sums of the model's outputs, element by element")
+
+
+def _guides(twins: Array, by_slope: Array) -> bool:
+    """Whether the calls `twins` and those after them, which share a sigma or a latent, often pull against each other.
+
+    Heun's method averages such calls. Guidance amplifies their difference, which no forecast of either knows.
+    """
+    later = np.minimum(twins + 2 * MOST_CALLS, len(by_slope) - 1)  # by then a multistep sampler is done with both
+    one, other = (by_slope[later, calls] - by_slope[later, _SPARE] for calls in (twins, twins + 1))
+    opposed = -one * other > LEAST_GUIDANCE * np.maximum(one**2, other**2) + 1e-8
+    return bool(opposed.mean() >= 1 / 3)
 
 
 def _run(
     sampler: Callable[..., torch.Tensor],
     call: inspect.BoundArguments,
-    width: int,
-    denoise: Callable[[torch.Tensor, float, torch.Tensor], torch.Tensor],
+    shape: Sequence[int],
+    denoise: Callable[[torch.Tensor, float, int], torch.Tensor],
 ) -> tuple[Array, Array]:
     """The sigma of each call of the model, and a row for the latent of each call and for the result."""
     (model_name, model), (x_name, real), (sigmas_name, grid), *options = call.arguments.items()
@@ -157,7 +182,7 @@ def _run(
 
     def dummy(asked: ModelCall) -> torch.Tensor:
         step, x = len(sigmas), asked.x
-        if step == width - 2:
+        if step == MOST_CALLS * len(grid):
             raise Unsupported(f"it is adaptive, or calls the model over {MOST_CALLS} times a step")
         if not all(any(value is own for own in given) for value in asked.others.values()):
             raise Unsupported("it gives the model arguments of its own, as CFG++ does to read the unconditional output")
@@ -167,14 +192,10 @@ def _run(
             raise Unsupported(_REPEATS)  # something else must differ, even if it is hidden in the model
         sigmas.append(level)
         latents.append(x.clone())
-        unit = torch.zeros_like(x)
-        unit[..., step] = 1
-        denoised = denoise(x, sigmas[-1], unit)
-        denoised[..., _CHECK] = float(_check_input(step))
-        return denoised
+        return denoise(x, level, step).to(x, copy=True)
 
     dtype = torch.promote_types(real.dtype, torch.float32)  # no wider: UniPC multiplies by float32 matrices
-    x = torch.zeros(*[1] * (real.ndim - 1), width, dtype=dtype, device="cpu")
+    x = torch.zeros(shape, dtype=dtype, device="cpu")
     quiet = {"callback": None, "disable": True, "noise_sampler": lambda *_: torch.ones_like(x)}
     arguments = {name: _quieted(value, call.signature.parameters[name], quiet) for name, value in options}
     arguments |= {name: value for name, value in quiet.items() if name in call.signature.parameters}
@@ -185,7 +206,7 @@ def _run(
     given += probe.arguments.values()
     with _OnesForRandom():
         result = sampler(*probe.args, **probe.kwargs)
-    return np.array(sigmas), torch.stack([*latents, result]).reshape(-1, width).double().numpy()
+    return np.array(sigmas), torch.stack([*latents, result]).reshape(len(latents) + 1, -1).double().numpy()
 
 
 def _with_items(value: object) -> list[object]:
