@@ -58,6 +58,15 @@ def test_a_request_has_its_own_image_size_steps_and_seed(pipe, tmp_path, monkeyp
     assert [sample.calls for sample in result.samples] == [3, 2]
 
 
+def test_the_report_shows_a_keyword_that_only_some_requests_have(pipe, tmp_path):
+    first, second = requests_for(pipe, 2, 2)
+    requests = [first | {"negative_prompt": "<i>blurry"}, second | {"num_inference_steps": 3}]
+    page = cache_dit.compare(pipe, requests, [{}]).write_report(tmp_path).read_text(encoding="utf-8")
+    _, one, other = page.split('class="card result"')
+    assert "negative_prompt=&lt;i&gt;blurry" in one and "negative_prompt" not in other
+    assert "num_inference_steps=3" in other and "height=" not in one + other
+
+
 @pytest.mark.parametrize("on_model", [False, True])
 def test_the_pipelines_own_cache_is_no_part_of_the_figures_and_stays(pipe, on_model):
     requests = requests_for(pipe, 1, 6)
