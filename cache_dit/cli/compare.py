@@ -54,7 +54,10 @@ def run(args: argparse.Namespace) -> int:
     missed = [row.name for row in named if not row.holds(args.min_psnr)] if args.check else []
     if missed:
         _announce(f"cache-dit: {args.min_psnr:g} dB is missed by {', '.join(missed)}")
-    return int(bool(missed))
+        return 1
+    if failed := [row for row in comparison if row.error and not row.refused]:
+        raise CommandError(f"{failed[0].name} failed: {failed[0].error}")
+    return 0
 
 
 def _announce(text: str) -> None:

@@ -2,8 +2,10 @@
 
 import argparse
 
+from cache_dit import optimize
 from cache_dit.cli import call, deployment
 from cache_dit.cli.errors import CommandError, explained, require
+from cache_dit.tuning import settings
 from cache_dit.tuning.tune import INTERRUPTED, tune
 
 _KEYWORDS = {
@@ -21,6 +23,9 @@ def run(args: argparse.Namespace) -> None:
     cls, requests = call.checked(args)
     if args.calibrate and (args.speedup or len(requests) < 2):
         raise CommandError("--calibrate needs at least two requests, and chooses --speedup itself")
+    fixed = {keyword: getattr(args, flag) for flag, keyword in _KEYWORDS.items() if getattr(args, flag) is not None}
+    with explained("cannot use --quantize or --attention"):
+        optimize.check(**settings.switched_on(fixed, settings.OPTIMIZATIONS))
     load = deployment.prepare(cls, args)
     if args.max_lpips is not None:
         require("lpips", "lpips")
@@ -28,7 +33,6 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError(f"--out {args.out} is a folder; name a file, such as fast.yaml")
     deployment.check_writable(args.out.parent, args.out)
 
-    fixed = {keyword: getattr(args, flag) for flag, keyword in _KEYWORDS.items() if getattr(args, flag) is not None}
     limits = {name: getattr(args, name) for name in ("min_psnr", "max_lpips", "max_seconds", "calibrate")}
     pipe = load()
     with explained(f"{cls.__name__} failed"):

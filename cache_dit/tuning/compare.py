@@ -89,6 +89,7 @@ class Comparison(list[Result]):
         for result in left:
             result.steps = result.steps or self.uncached.steps
             self._attempt(runner, result, functools.partial(runner.check_settings, result.settings))
+            result.refused = bool(result.error)
         groups: list[list[Result]] = []
         for result in left:
             same = (each for each in groups if _on_model(each[0]) == _on_model(result))
@@ -96,7 +97,7 @@ class Comparison(list[Result]):
                 groups.append(group := [])
             group.append(result)
         total = len(left) * len(runner.requests)
-        with tqdm(total=total, unit="run", disable=not runner.ranks.is_first) as progress:
+        with tqdm(total=total, unit="run", disable=not (total and runner.ranks.is_first)) as progress:
             for group in groups:
                 for index in range(len(runner.requests)):
                     room = self._pictures.nbytes * len(left) < report.MOST_BYTES * len(groups[0])

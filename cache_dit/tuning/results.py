@@ -59,6 +59,7 @@ class Result:
     loaded_by: str | None = None  # the code that gives the settings, where that is shorter than spelling them
     beside: str | None = None  # for a file's row, the dial's row that costs the same
     error: str | None = None  # why the setting failed; it then has no samples
+    refused: bool = False  # the error came before any run: the setting is wrong, or cannot run here
     optimizations: Keywords = field(default_factory=dict)  # what was on, with the backend that "auto" chose
     computed_steps: list[int] = field(default_factory=list)  # of the latest request that was run
     skipped_steps: list[int] = field(default_factory=list)

@@ -143,6 +143,32 @@ def test_nan_is_never_taken_for_a_good_result(compare, monkeypatch):
     assert any("NaN" in note for note in cached["notes"])
 
 
+@pytest.mark.slow
+def test_a_run_that_fails_is_a_row_and_the_status_is_2(compare, monkeypatch):
+    def run_out(_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    on_generation(monkeypatch, 2, run_out)
+    done = compare("--steps", 4)
+    found = figures(Path("out"))
+    assert done.status == 2 and "error: 2x cached failed: OutOfMemoryError" in done.err
+    assert found["complete"] and [len(row["samples"]) for row in found["settings"].values()] == [2, 0, 2]
+
+
+@pytest.mark.slow
+def test_a_file_that_cannot_run_here_is_a_row_and_fails_only_the_check(compare):
+    Path("fp4.yaml").write_text("quantize_config: {quant_type: nvfp4}")
+    flags = ("--steps", 2, "--speedup", 1, "--config", "fp4.yaml", "--min-psnr", 1)
+    assert compare(*flags).status == 0 and figures(Path("out"))["settings"]["fp4.yaml"]["error"]
+    assert compare(*flags, "--check").status == 1
+
+
+@pytest.mark.parametrize("flag", ["--quantize", "--attention"])
+def test_tune_refuses_a_misspelt_name_before_it_loads_the_weights(cli, monkeypatch, flag):
+    monkeypatch.setattr(loading, "load_pipeline", lambda *_: pytest.fail("the weights were loaded"))
+    assert "'flaot8'" in cli("tune", loading.DEMO, "--prompts", "prompts.txt", "--min-psnr", 30, flag, "flaot8").refusal
+
+
 def test_a_warning_is_given_once_and_kept_in_the_report(compare, caplog):
     compare("--steps", 2, "--speedup", 5)
     (note,) = figures(Path("out"))["settings"]["5x cached"]["notes"]
