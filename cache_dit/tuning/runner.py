@@ -113,15 +113,15 @@ class Runner:
             api.cache_policy(self.pipe, **keywords)
             optimize.prepare(self.pipe, **settings.switched_on(keywords, settings.OPTIMIZATIONS))
 
-    def failure_of(self, action: Callable[[], object]) -> str | None:
-        """Run `action`. If it fails, free what it held, and say why in one line."""
+    def failure_of(self, action: Callable[[], object], lead: str = "") -> str | None:
+        """Run `action`. If it fails, free what it held, and say why in one line: "not installed", or after `lead`."""
         try:
             action()
         except parallel.RanksLost:
             raise
         except Exception as error:
             logger.debug("A setting failed.", exc_info=True)
-            kind = "not installed" if isinstance(error, ImportError) else type(error).__name__
+            kind = "not installed" if isinstance(error, ImportError) else lead + type(error).__name__
             reason = " ".join(f"{kind}: {error}".split())
         else:
             return None

@@ -21,7 +21,6 @@ QUANT_TYPES = ("float8_per_row", "int8_per_row")
 LOSSLESS = {"speedup": 1}  # with no keyword at all, `enable_cache` would skip steps
 NEARBY = 3  # counts below the best that are tried before the optimisations get the rest of the budget
 _SCORES = {"psnr": "{:.1f} dB", "lpips": "LPIPS {:.3f}"}
-_NOT_FASTER = ("slower", "not measurably faster")
 
 
 class SearchStopped(Exception):
@@ -50,10 +49,14 @@ class Recipe:
     """Settings but for the number of computed steps, and what they did at each number that was tried."""
 
     settings: Keywords
-    ingredients: tuple[str, ...] = ()  # those that the search has added, as they are spelled
+    ingredients: Keywords = field(default_factory=dict)  # those of the settings that the search has added
     step_times: list[float] = field(default_factory=list)
     results: dict[int, Result] = field(default_factory=dict)
     error: str | None = None
+
+    @property
+    def runs(self) -> bool:
+        return bool(self.step_times) and not self.error
 
     @property
     def step_price(self) -> float:
@@ -184,29 +187,29 @@ class Search:
 
     def _time_optimizations(self, recipe: Recipe, open_keywords: list[str]) -> None:
         """Add one ingredient at a time. Quantised layers often gain only when compiled, so they get both chances."""
-        for name, value in {"attention_backend": "auto", "compile": True}.items():
-            if name in open_keywords:
-                recipe = self._if_faster(recipe, {name: value}) or recipe
-        could_compile = self.dropped.get("compile=True", "").startswith(_NOT_FASTER)
+        compiled = None
+        if "attention_backend" in open_keywords:
+            attended = self._timed(recipe, attention_backend="auto")
+            recipe = attended if attended in self.faster else recipe
+        if "compile" in open_keywords:
+            compiled = self._timed(recipe, compile=True)
+            recipe = compiled if compiled in self.faster else recipe
         for quant_type in QUANT_TYPES if "quantize_config" in open_keywords else ():
-            quantized = self._if_faster(recipe, {"quantize_config": quant_type})
-            if quantized and could_compile:
-                self._if_faster(quantized, {"compile": True})
-            elif could_compile and self.dropped[f"quantize_config={quant_type!r}"].startswith(_NOT_FASTER):
-                self._if_faster(recipe, {"quantize_config": quant_type, "compile": True})
+            quantized = self._timed(recipe, quantize_config=quant_type)
+            if compiled and compiled is not recipe and compiled.runs and quantized.runs:
+                if quantized in self.faster:
+                    self._timed(quantized, compile=True)
+                else:
+                    self._timed(recipe, quantize_config=quant_type, compile=True)
 
-    def _if_faster(self, without: Recipe, ingredient: Keywords) -> Recipe | None:
-        """The recipe with `ingredient`, if that is measurably faster. Otherwise the reason is noted."""
-        names = tuple(setting.spelled({name: value}) for name, value in ingredient.items())
-        recipe = Recipe(without.settings | ingredient, without.ingredients + names)
-        if refusal := self.runner.failure_of(lambda: self.runner.check_settings(recipe.settings)):
-            reason: str | None = refusal if refusal.startswith("not installed") else f"cannot run here: {refusal}"
+    def _timed(self, without: Recipe, **added: object) -> Recipe:
+        """The recipe with more ingredients. It joins `faster`, or else the first of them is dropped, with a reason."""
+        recipe = Recipe(without.settings | added, without.ingredients | added)
+        refusal = self.runner.failure_of(lambda: self.runner.check_settings(recipe.settings), "cannot run here: ")
+        if reason := refusal or self._why_not_faster(recipe, without):
+            self.dropped[setting.each_spelled(added)[0]] = reason
         else:
-            reason = self._why_not_faster(recipe, without)
-        if reason:
-            self.dropped[names[0]] = reason
-            return None
-        self.faster.append(recipe)
+            self.faster.append(recipe)
         return recipe
 
     def _why_not_faster(self, recipe: Recipe, without: Recipe) -> str | None:
@@ -224,7 +227,7 @@ class Search:
                 return "not tried: the budget was spent; more requests give a larger one"
             if turn.error:
                 return f"failed: {turn.error}"
-            if turn is recipe and recipe.ingredients[-1].startswith("attention_backend"):
+            if turn is recipe and "attention_backend" not in without.settings and "attention_backend" in turn.settings:
                 chosen = optimize.applied(self.runner.pipe)["attention_backend"]
                 recipe.settings["attention_backend"] = chosen  # so that what is deployed is what was measured
                 if chosen == "native":
@@ -244,7 +247,7 @@ class Search:
         reserve = sum(runner.steps) * (self.best[1] if self.best else self.steps) / self.steps
         if not self._affords(count + 1 + reserve, 1 + len(runner.steps)):
             return False
-        self.start(f"timing {', '.join(recipe.ingredients) or 'steps'}")
+        self.start(f"timing {setting.spelled(recipe.ingredients) or 'steps'}")
         index = max(runner.uncached.samples, key=lambda sample: sample.seconds).index
         error = runner.failure_of(lambda: recipe.step_times.extend(runner.step_seconds(recipe.settings, index, count)))
         recipe.error = recipe.error or error

@@ -44,7 +44,11 @@ def as_typed(settings: Mapping[str, Any]) -> Keywords:
 
 def spelled(settings: Mapping[str, Any]) -> str:
     """Such as `speedup=3, compile=True`."""
-    return ", ".join(f"{name}={_spelled(value)}" for name, value in as_typed(settings).items())
+    return ", ".join(each_spelled(settings))
+
+
+def each_spelled(settings: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={_spelled(value)}" for name, value in as_typed(settings).items()]
 
 
 def _spelled(value: object) -> str:

@@ -219,8 +219,8 @@ def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None
     found = recipe.results.get(count)
     dropped = dict(search.dropped)
     for faster in search.faster:
-        lossy = [name for name in faster.ingredients if name.startswith("quantize_config")]
-        dropped[(lossy or faster.ingredients)[-1]] = search.why_not(faster)
+        lossy = setting.switched_on(faster.ingredients, ["quantize_config"])
+        dropped[setting.each_spelled(lossy or faster.ingredients)[-1]] = search.why_not(faster)
     if recipe is not first and not recipe.ingredients and not found and not stopped:
         dropped[setting.spelled(first.settings)] = search.why_not(first)
     elif search.searches_steps and count == search.steps and not stopped:
@@ -229,6 +229,7 @@ def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None
     identical = {"psnr": metrics.IDENTICAL} | dict.fromkeys(runner.metrics.keys() - {"psnr"}, 0.0)
     samples = [replace(sample, scores=identical) for sample in runner.uncached.samples]
     measured = found or replace(runner.uncached, settings=LOSSLESS, name="speedup=1", kind=Kind.CACHED, samples=samples)
+    kept = setting.each_spelled(recipe.ingredients)
     described = runner.described() | {"versions": versions("torch", "diffusers", "torchao")}
     return Tuned(
         **vars(measured),
@@ -236,7 +237,7 @@ def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None
         lossless=_is_lossless(measured.settings),
         miss_rate=1 / (len(runner.requests) - len(fitted) + 1) if found else 0.0,
         fitted=fitted,
-        dropped={name: reason for name, reason in dropped.items() if name not in recipe.ingredients},
+        dropped={name: reason for name, reason in dropped.items() if name not in kept},
         stopped=stopped,
         measured_on=described | {"writes": runner.ranks.is_first},
     )

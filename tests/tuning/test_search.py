@@ -37,7 +37,7 @@ class Table:
     def check_settings(self, settings):
         return "not installed: torchao" if settings.get("quantize_config") == "float8_per_row" else None
 
-    def failure_of(self, action):
+    def failure_of(self, action, lead=""):
         return action()
 
     def run(self, result, index):
