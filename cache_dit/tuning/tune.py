@@ -31,6 +31,7 @@ FITTED_EVERY, MOST_FITTED = 4, 2  # a plan gains little from more requests than 
 INTERRUPTED = "it was interrupted"
 _OFF = {"compile": False, "attention_backend": "native"}  # `enable_cache` leaves these on unless it is told
 _SWITCHES = (*MODEL_SETTINGS, "speedup", "min_computed_steps", "cache_config", "calibrator_config", "offload")
+_WITH_ANY_SPEEDUP = ("min_computed_steps", "num_inference_steps", "scheduler")
 _BAR = "Tuning: {percentage:3.0f}%|{bar:20}| {elapsed} so far, at most {remaining} left, {desc}"
 
 
@@ -66,7 +67,7 @@ class Tuned(Result):
         lines = [f"Nothing lossy was found to hold {self.floor}, so these settings are lossless."] * self.lossless
         if self.miss_rate:  # or else they give the uncached result
             lpips = f", LPIPS {self.lpips:.3f} (worst {self.worst_lpips:.3f})" * (not math.isnan(self.lpips))
-            unfitted = f", of which {count - len(self.fitted)} were not used to fit the plan" * bool(self.fitted)
+            unfitted = f" ({count - len(self.fitted)} of them not used to fit the plan)" * bool(self.fitted)
             lines += [
                 f"{self.seconds:.2f} s a request: {self.time_speedup:.2f} times as fast as uncached, with"
                 f" {self.work_speedup:.2f} times less work.",
@@ -157,17 +158,13 @@ def _starting_point(fixed: Keywords) -> tuple[Keywords, bool]:
     """The fixed keywords that are on, and whether they leave the number of computed steps open. A plan does."""
     typed = setting.as_typed(fixed)
     settings = {name: value for name, value in typed.items() if value is not False or name not in _SWITCHES}
-    if isinstance(settings.get("cache_config"), Plan | list | tuple) and "speedup" not in fixed:
-        return settings, True
-    if settings.keys() - {*MODEL_SETTINGS, "min_computed_steps"}:
-        if "speedup" in fixed and "speedup" not in settings:
-            raise ValueError(
-                f"speedup={fixed['speedup']} turns the cache off, but {setting.spelled(settings)} is given"
-            )
-        return settings, False
-    if fixed.keys() & {"speedup", "cache_config"}:
-        return LOSSLESS | setting.on_model(settings), False
-    return settings, True
+    off = fixed.keys() & {"speedup", "cache_config"} - setting.switched_on(fixed, fixed).keys()
+    of_cache = settings.keys() - {*MODEL_SETTINGS, *_WITH_ANY_SPEEDUP}
+    if not of_cache:
+        return (LOSSLESS | setting.on_model(settings), False) if off else (settings, True)
+    if "speedup" in off:
+        raise ValueError(f"speedup={fixed['speedup']} turns the cache off, but {setting.spelled(settings)} is given")
+    return settings, of_cache == {"cache_config"} and isinstance(settings["cache_config"], Plan | list | tuple)
 
 
 def _to_fit(calibrate: bool, requests: int, has_room_for_plan: bool) -> list[int]:
@@ -225,6 +222,8 @@ def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None
         dropped[setting.spelled(first.settings)] = search.why_not(first)
     elif search.searches_steps and count == search.steps and not stopped:
         dropped["speedup"] = search.why_not(recipe)
+    if found and recipe.error:
+        stopped = stopped or f"a run failed ({recipe.error})"
     fitted = fitted if found and "cache_config" in found.settings else []
     identical = {"psnr": metrics.IDENTICAL} | dict.fromkeys(runner.metrics.keys() - {"psnr"}, 0.0)
     samples = [replace(sample, scores=identical) for sample in runner.uncached.samples]

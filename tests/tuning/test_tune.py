@@ -12,6 +12,7 @@ import cache_dit
 from benchmarks import launch
 from benchmarks.models import reference
 from cache_dit import parallel
+from cache_dit.caching.steps.dial import Dial
 from cache_dit.tuning import search, settings
 from tests.support import cases
 from tests.tuning.support import STEPS_ONLY, on_call, picture, psnrs, raising, requests_for, state_of
@@ -59,6 +60,8 @@ def test_if_nothing_lossy_holds_the_settings_are_lossless(pipe, fixed, caplog):
         ({"speedup": None}, {"speedup": 1}),
         ({"cache_config": False}, {"speedup": 1}),
         ({"min_computed_steps": 3}, {"speedup": 2, "min_computed_steps": 3}),
+        ({"cache_config": Dial(min_computed_steps=3)}, {"speedup": 2, "min_computed_steps": 3}),
+        ({"num_inference_steps": 6}, {"speedup": 6, "num_inference_steps": 6}),
         (cases.POLICIES["blocks"], cases.POLICIES["blocks"]),
     ],
 )
@@ -80,6 +83,15 @@ def test_ctrl_c_and_max_seconds_give_the_best_so_far(pipe):
     best = cache_dit.tune(pipe, requests, min_psnr=30, max_seconds=0)
     assert best.lossless and "max_seconds" in best.stopped and len(calls) == 1
     assert state_of(pipe) == before
+
+
+@pytest.mark.slow
+def test_a_run_that_fails_after_a_count_has_held_is_told(pipe):
+    requests, calls = requests_for(pipe, 1, 10), on_call(pipe, 0, None)
+    whole = cache_dit.tune(pipe, requests, min_psnr=30, **STEPS_ONLY)
+    on_call(pipe, len(calls), raising(torch.OutOfMemoryError))
+    best = cache_dit.tune(pipe, requests, min_psnr=30, **STEPS_ONLY)
+    assert best.settings == whole.settings and "OutOfMemoryError" in best.stopped
 
 
 @pytest.mark.slow
@@ -130,6 +142,8 @@ def test_calibration_learns_from_some_requests_and_its_plan_is_saved(pipe, tmp_p
     by_hand = psnrs(pipe, requests, cache_dit.load_configs(folder / "fast.yaml"))
     assert [sample.scores["psnr"] for sample in best.samples] == pytest.approx(by_hand, abs=0.01)
     assert min(by_hand) >= 30
+    again = cache_dit.tune(pipe, requests[:1], 99, **STEPS_ONLY | cache_dit.load_configs(folder / "fast.yaml"))
+    assert again.lossless and "steps computed" not in str(again)  # the file fixes the speed, so no count is searched
 
 
 @pytest.mark.parametrize(
