@@ -1,6 +1,7 @@
 """Settings for one request: `override`, lists of plans, config files and `refresh_context`."""
 
 import asyncio
+import dataclasses
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -126,10 +127,17 @@ def test_a_bad_override_is_refused_before_the_block(settings, message):
         pytest.fail("the block ran")
 
 
-def test_each_call_gets_the_plan_that_fits_or_else_the_dial(plans, caplog):
+def test_each_call_gets_the_plan_that_fits_or_else_a_profile(plans, caplog):
     pipe = cached(cache_config=plans)
     assert all(pipe(plan.steps).equal(cached(cache_config=plan)(plan.steps)) for plan in plans)
+    for steps in (15, 21):
+        assert any(pipe(steps).equal(cached(cache_config=plan)(steps)) for plan in plans)
+        assert computed(pipe) == steps // 3
     assert not caplog.text
+
+
+def test_without_a_profile_a_call_that_no_plan_fits_gets_the_dial(plans, caplog):
+    pipe = cached(cache_config=[dataclasses.replace(plan, profile=None) for plan in plans])  # as in format 1
     assert all(pipe(steps).equal(cached(speedup=3)(steps)) for steps in (15, 21))
     assert caplog.text.count("None of the 2 plans fits") == 1 and "None of" in notes(pipe)
 
