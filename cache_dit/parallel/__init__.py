@@ -5,12 +5,11 @@
 - `vae/` shards a VAE's feature maps along their height;
 - `fsdp` shards the weights.
 
-`api`, `layout`, `components` and `pipeline` put them together. `inspection`, `structure` and `user_code` tell them all
-about a model; the last has the rule for users' hooks and processors.
+`api`, `layout`, `components` and `pipeline` put them together. `inspection`, `structure`, `monitor` and `user_code`
+tell them about a model; the last has the rule for users' hooks and processors.
 """
 
 from cache_dit.parallel.api import (
-    apply_config,
     check_attention_backend,
     config_of,
     disable_parallelism,
@@ -27,7 +26,6 @@ __all__ = [
     "ParallelismBackend",
     "ParallelismConfig",
     "RanksLost",
-    "apply_config",
     "check_attention_backend",
     "config_of",
     "disable_parallelism",

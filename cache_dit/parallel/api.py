@@ -29,8 +29,8 @@ from cache_dit.parallel.pipeline import ParallelPipeline
 
 logger = init_logger(__name__)
 _Target = TypeVar("_Target", bound=Target)
-_Applied = tuple[ParallelismConfig, DeviceMesh | None, ProcessGroup]
-_applied: weakref.WeakKeyDictionary[Module, _Applied] = weakref.WeakKeyDictionary()  # what each model was enabled with
+_Settings = tuple[ParallelismConfig, DeviceMesh | None, ProcessGroup | None]
+_settings: weakref.WeakKeyDictionary[Module, _Settings] = weakref.WeakKeyDictionary()  # with which each was enabled
 
 
 def enable_parallelism(
@@ -61,15 +61,8 @@ def enable_parallelism(
         backend, ulysses_size=2, cp_plan=cp_plan, cfg_size=cfg_size, vae=vae, shard_weights=shard_weights
     )
     config.ulysses_size, config.ring_size = ulysses_size, ring_size
-    apply_config(pipe, config, mesh, group)
+    prepare(pipe, config, mesh, group)()
     return pipe
-
-
-def apply_config(
-    target: Target, config: ParallelismConfig, mesh: DeviceMesh | None = None, group: ProcessGroup | None = None
-) -> None:
-    """`enable_parallelism`, with the settings as one value."""
-    prepare(target, config, mesh, group)()
 
 
 def prepare(
@@ -90,28 +83,24 @@ def prepare(
     models = inspection.models_of(target)
     parts = components.choose(target, config)
     group = find_group(mesh, group)
-    size = 1 if group is None else group.size()
-    if group is not None and size > 1:  # first, so that no rank fails alone and leaves the rest waiting
-        select_device(group, models)
-        settings = f"{config.strify() or 'no sizes'}, {config.cfg_size}, {config.backend}, {config.attention_backend}"
-        shared = [*dict.fromkeys([*models, *parts.modules()])]
-        what = f"{settings} for {inspection.outline(shared)}"
-        sync.assert_in_sync(RankGroup(group), what, weights=inspection.readable_weights(shared))
-    if group is None or size == 1:
+    if group is None or group.size() == 1:
         with_sizes(config, models[0], mesh, group)  # refuses sizes that need more ranks
         logger.warning("There is one rank, so nothing runs in parallel. Start several with torchrun.")
         return functools.partial(disable_parallelism, target)
-    with sync.report_errors(ranks := RankGroup(group)):
+    select_device(group, models)
+    with sync.report_errors(ranks := RankGroup(group)):  # so that no rank fails alone and leaves the rest waiting
         parts.check()
-        inspection.check_backend(attention_backend)
-        sync.assert_in_sync(ranks, "can shard its components")
+        settings = f"{config.strify() or 'no sizes'}, {config.cfg_size}, {config.backend}, {config.attention_backend}"
+        used = [*dict.fromkeys([*models, *parts.modules()])]
+        sync.assert_in_sync(ranks, f"{settings} for {inspection.outline(used)}", (), inspection.readable_weights(used))
     layout = RankLayout(config, models[0], group, mesh, pipelines.is_pipeline(target))
     handlers = {}
     for model in models:
         with inspection.attention_backend(model, attention_backend):
             handlers[model] = layout.handler(model)
             if attention_backend or config.attention_backend or config.ring_size:  # else the first call tells
-                _check_ring(model, layout.config, config.attention_backend or inspection.first_backend(model))
+                name = config.attention_backend or inspection.first_backend(model)
+                check_attention_backend(model, name, layout.config)
 
     def apply() -> None:
         for notice in config._ignored() + parts.notices:
@@ -120,7 +109,7 @@ def prepare(
         parts.apply(target, layout.group)
         for model, handler in handlers.items():
             hooks.attach(model, HookOrder.PARALLEL, handler)
-            _applied[model] = copy.copy(config), mesh, ranks.process_group
+            _settings[model] = copy.copy(config), mesh, group if mesh is None else None
         if pipelines.is_pipeline(target):
             hooks.attach(target, HookOrder.PARALLEL, ParallelPipeline(models, layout))
         else:  # we will not see its pipeline's calls begin
@@ -137,7 +126,7 @@ def disable_parallelism(pipe: Target) -> None:
     components.restore(pipe)
     for model in inspection.models_of(pipe):
         hooks.detach(model, HookOrder.PARALLEL)
-        _applied.pop(model, None)
+        _settings.pop(model, None)
     if pipelines.is_pipeline(pipe):
         hooks.detach(pipe, HookOrder.PARALLEL)
 
@@ -145,25 +134,21 @@ def disable_parallelism(pipe: Target) -> None:
 @contextmanager
 def temporarily(target: Target, config: ParallelismConfig) -> Iterator[None]:
     """Inside, the target runs under `config`, on the ranks that it has, if any. Afterwards it is as it was."""
-    before = _applied_to(target)
-    apply_config(target, config, group=before[2] if before else None)
+    before = next(filter(None, map(_settings.get, inspection.models_of(target))), None)
+    prepare(target, config, group=group_of(target))()
     try:
         yield
     finally:
         if before:
-            apply_config(target, before[0], before[1], before[2] if before[1] is None else None)
+            prepare(target, *before)()
         else:
             disable_parallelism(target)
 
 
 def group_of(target: Target) -> ProcessGroup | None:
     """The ranks that share the calls of a pipeline or a model, or None if it runs alone."""
-    applied = _applied_to(target)
-    return applied[2] if applied else None
-
-
-def _applied_to(target: Target) -> _Applied | None:
-    return next(filter(None, map(_applied.get, inspection.models_of(target))), None)
+    handlers = (hooks.attached(model, HookOrder.PARALLEL) for model in inspection.models_of(target))
+    return next((each.group.process_group for each in handlers if isinstance(each, ParallelModel | CFGModel)), None)
 
 
 def config_of(model: Module) -> ParallelismConfig | None:
@@ -172,14 +157,10 @@ def config_of(model: Module) -> ParallelismConfig | None:
     return handler.config if isinstance(handler, ParallelModel | CFGModel) else None
 
 
-def check_attention_backend(model: Module, name: str) -> None:
-    """Raise ValueError if the model runs under a ring that cannot use this backend."""
-    if config := config_of(model):
-        _check_ring(model, config, name)
-
-
-def _check_ring(model: Module, config: ParallelismConfig, name: str) -> None:
-    if (config.ring_size or 1) > 1 and config.backend is not ParallelismBackend.NATIVE:
+def check_attention_backend(model: Module, name: str, config: ParallelismConfig | None = None) -> None:
+    """Raise ValueError if the model runs, or by `config` will run, under a ring that cannot use this backend."""
+    config = config or config_of(model)
+    if config and (config.ring_size or 1) > 1 and config.backend is not ParallelismBackend.NATIVE:
         with refusing(model):
             check_ring(name)
 

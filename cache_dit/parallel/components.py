@@ -1,4 +1,4 @@
-"""Choose the components that are shared out besides the denoisers' calls: VAEs, and models with sharded weights."""
+"""Choose the components that are sharded besides the denoisers' calls: VAEs, and models with sharded weights."""
 
 import weakref
 from dataclasses import dataclass, field
@@ -84,7 +84,7 @@ def choose(target: Target, config: ParallelismConfig) -> Components:
             )
         for part in parts:
             if "controlnet" in type(part).__name__.lower():
-                chosen.notices.append(f"{type(part).__name__} is not shared out: it runs whole on each rank.")
+                chosen.notices.append(f"{type(part).__name__} is not sharded: it runs whole on each rank.")
             elif part not in models:
                 (chosen.vaes if hasattr(part, "decode") else chosen.encoders).append(part)
     return chosen

@@ -100,9 +100,11 @@ class ParallelismConfig:
 
     def _ignored(self) -> list[str]:
         """A notice for each setting that is accepted but changes nothing, or is served in another way."""
+        native = self.backend is ParallelismBackend.NATIVE
         notices = {
             f"tp_size={self.tp_size} shards the weights and the tokens; the picture is the same.": self.tp_enabled(),
             "ulysses_async=True is ignored: queries, keys and values travel in one all-to-all.": self.ulysses_async,
+            "cp_plan is for backend='native' only; ours finds what to split.": self.cp_plan and not native,
             "ring_rotate_method='allgather' is ignored: the backend decides how keys and values go round the ring.": (
                 self.ring_rotate_method == "allgather"
             ),

@@ -37,11 +37,11 @@ _storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # of the s
 
 def check(model: Module) -> None:
     """Raises ValueError if the weights cannot be sharded."""
-    if is_sharded(model):
-        return
     reason = None
     if inspection.offload_groups(model) or internals.has_accelerate_hooks(model):
         reason = "it is offloaded or spread by a device_map; use one or the other"
+    elif hooks.attached(model, HookOrder.WEIGHTS):  # they are sharded now
+        return
     elif any(w.is_meta for w in model.parameters()):
         reason = "its weights are on the meta device; load it into host memory"
     elif odd := [kind for kind, w in {type(w): w for w in model.parameters()}.items() if not _can_shard(w)]:
@@ -99,10 +99,6 @@ def unshard(model: Module) -> None:
             model.to(home)
 
 
-def is_sharded(model: Module) -> bool:
-    return isinstance(hooks.attached(model, HookOrder.WEIGHTS), ShardedWeights)
-
-
 def gatherer_of(group: RankGroup) -> "Gatherer":
     return _gatherers.setdefault(group.process_group, Gatherer())
 
@@ -120,6 +116,7 @@ class ShardedWeights:
     def __call__(self, call: Call) -> object:
         model, group = call.target, self.group
         with group.exclusive(), sync.report_errors(group) if self.checks_ranks else nullcontext():
+            check(model)  # it may have been offloaded since
             _check_storages(model)
             if self.checks_ranks:  # ranks may encode other prompts, but must do it together
                 sync.assert_in_sync(group, f"calls its {type(model).__name__}")
@@ -327,9 +324,8 @@ def _gather(weights: list[Tensor], group: RankGroup) -> Callable[[], list[Tensor
     def whole(pieces: Iterator[Tensor], x: Tensor) -> Tensor:
         if not is_shard(x):
             return x
-        values = (
-            next(pieces).clone(memory_format=torch.contiguous_format).view(-1).view(x.dtype)[: x.numel()].view(x.shape)
-        )
+        flat = next(pieces).clone(memory_format=torch.contiguous_format).view(-1).view(x.dtype)
+        values = flat[: x.numel()].view(x.shape)
         return values if values.stride() == x.stride() else values.new_empty_strided(x.shape, x.stride()).copy_(values)
 
     @torch.inference_mode(False)  # quantised weights cannot be made in it

@@ -16,7 +16,6 @@ from cache_dit.models import blocks, conventions, internals, pipelines
 from cache_dit.models.protocols import Target
 from cache_dit.parallel.comm.checksums import is_shard
 from cache_dit.parallel.comm.errors import Unshardable
-from cache_dit.parallel.structure import Structure
 from cache_dit.parallel.user_code import is_library_code
 
 SDPA = "sdpa"  # in place of a backend's name, where a processor calls scaled_dot_product_attention itself
@@ -34,11 +33,10 @@ TORCH_BACKENDS = {
 
 def check_model(model: Module) -> None:
     try:
-        found = blocks.find_blocks(model)
+        for block in blocks.find_blocks(model):
+            check_block(block)
     except ValueError as error:
         raise Unshardable(f"has no blocks that we know of: {error}") from None
-    for block in found:
-        check_block(block)
 
 
 def check_backend(name: str | None) -> None:
@@ -74,10 +72,7 @@ def models_of(target: Target) -> list[Module]:
 
 def outline(models: Iterable[Module]) -> str:
     """What ranks must have in common."""
-    return ", ".join(
-        f"{type(model).__name__} of {len(list(model.parameters()))} weights{Structure(model, ()).adapters()}"
-        for model in models
-    )
+    return ", ".join(f"{type(model).__name__} of {len(list(model.parameters()))} weights" for model in models)
 
 
 def describe_call(target: Target, arguments: trees.Arguments) -> str:

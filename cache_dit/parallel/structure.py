@@ -27,8 +27,8 @@ class Structure:
         self.parts = modules[1:]
         self.block_of = {part: block for block in self.blocks for part in block.modules()}
         self.foreign = {block: name for part, block in self.block_of.items() if (name := foreign_code(part))}
-        own = {*self.foreign, *(block for part, block in self.block_of.items() if _has_table(part))}
-        self.kinds = {block: _kind(trees.unwrapped(block)) for block in self.blocks if block not in own}
+        self._outside = [part for part in self.parts if part not in self.block_of]
+        self._weights = [*filter(None, map(internals.weight_table, modules))]
         self._hooks = [table for module in modules for table in internals.hook_tables(module)]
         self.processors = [owner for module in modules for owner in with_processor(module)[1:]]
         self._adapters = [(vars(m), name) for m in self.parts for name in internals.LORA_STATE if name in vars(m)]
@@ -51,6 +51,16 @@ class Structure:
         self._classes = {(type(owner), entry_point(owner)) for owner in self._owners}
         self._methods = [getattr(*pair) for pair in self._classes]
 
+    @functools.cached_property
+    def kinds(self) -> dict[Module, Kind]:
+        """Of the blocks that a trial can vouch for."""
+        own = {*self.foreign, *(block for part, block in self.block_of.items() if _has_table(part))}
+        return {block: _kind(trees.unwrapped(block)) for block in self.blocks if block not in own}
+
+    @functools.cached_property
+    def by_block(self) -> "dict[Module, Structure]":
+        return {block: Structure(block, [block]) for block in self.blocks}
+
     def is_current(self) -> bool:
         return (
             all(map(operator.is_, map(dict.get, self._tables, self._names), self._values))
@@ -58,6 +68,13 @@ class Structure:
             and list(map(type, self._owners)) == self._types
             and list(itertools.starmap(getattr, self._classes)) == self._methods
         )
+
+    def writes(self) -> int:
+        """How many writes into its weights torch has counted."""
+        return sum(internals.write_count(x) for table in self._weights for x in table.values() if x is not None)
+
+    def has_foreign_code(self, model: Module) -> bool:
+        return bool(self.foreign or self.hooked() or any(map(foreign_code, (model, *self._outside))))
 
     def hooked(self) -> set[int]:
         """The modules that now have foreign forward hooks, by their place in `model.modules()`."""
@@ -77,6 +94,11 @@ class Structure:
         return self._adapter_text[1]
 
 
+def settings_of(module: Module) -> list[object]:
+    """What decides a layer's result besides its weights: its code, and settings such as `padding_mode`."""
+    return [foreign_code(module), *((type(x).__name__, _settings(attributes(x))) for x in with_processor(module))]
+
+
 def _has_table(module: Module) -> bool:
     """A buffer with two axes may be a table of positions. No trial can vouch for what its values will be."""
     return not isinstance(module, nn.Linear) and any(buffer.ndim > 1 for buffer in module.buffers(recurse=False))
@@ -87,7 +109,9 @@ def _watched(owner: object) -> list[str]:
     if type(owner) is nn.Linear:  # most modules are, and they have no setting that matters
         return ["forward"]
     settings = attributes(owner) if is_library_code(owner) else {}  # foreign code stays foreign
-    return ["forward", *(name for name, value in settings.items() if not trees.tensors(value))]
+    bases = (base for base in type(owner).__mro__ if base not in Module.__mro__)
+    methods = (name for base in bases for name in vars(base) if name[:2] != "__")  # an instance may get its own
+    return ["forward", *methods, *(name for name, value in settings.items() if not trees.tensors(value))]
 
 
 def _kind(block: Module) -> Kind:

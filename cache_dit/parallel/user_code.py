@@ -9,7 +9,6 @@ import functools
 import inspect
 from types import FunctionType, MethodType
 
-from torch import nn
 from torch.nn import Module
 
 from cache_dit import hooks
@@ -47,11 +46,6 @@ def foreign_code(module: Module) -> str | None:
             if not is_library_code(each):
                 return getattr(each, "__name__", type(each).__name__)
     return None
-
-
-def is_plain_linear(module: Module) -> bool:
-    """An `nn.Linear`, or a quantiser's subclass of it."""
-    return isinstance(module, nn.Linear) and not foreign_code(module)
 
 
 def with_processor(module: Module) -> list[object]:

@@ -219,7 +219,7 @@ def test_bad_settings(settings, kind, words):
 
 def test_tp_size_counts_towards_the_ranks():
     with pytest.raises(ValueError, match="tp_size=2 needs 2 ranks"):
-        parallel.apply_config(torch.nn.Identity(), ParallelismConfig(tp_size=2))
+        parallel.prepare(torch.nn.Identity(), ParallelismConfig(tp_size=2))
 
 
 def test_one_process_runs_as_it_is(caplog):

@@ -1,4 +1,4 @@
-"""Each rank holds its share of the weights, and the picture is that of one process."""
+"""Each rank holds its shard of the weights, and the picture is that of one process."""
 
 import copy
 import functools
@@ -324,6 +324,23 @@ def test_a_call_holds_one_block_at_a_time_and_what_would_not_work_is_refused():
         assert error(model(**inputs)[0], expected) < 1e-5
 
     on_ranks(2, work)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload", "group"])
+def test_offloading_after_sharding_is_refused(offload):
+    pipe, generate = demo()
+
+    def work(rank):
+        enable_parallelism(pipe, shard_weights=True)
+        with pytest.raises(ValueError, match=r"it is offloaded|call disable_parallelism"):
+            if offload == "group":
+                pipe.transformer.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+            else:
+                getattr(pipe, offload)(device="cpu")
+            generate()
+
+    on_ranks(2, work, timeout=30)
 
 
 class Packed(torch.nn.Parameter):

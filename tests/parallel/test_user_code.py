@@ -1,5 +1,6 @@
 """Foreign code sees what it would see in one process, so it gives one process's result, or is refused."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -199,6 +200,120 @@ def test_one_rank_may_wrap_a_forward_if_the_result_is_the_same():
         factor[0] = 2
         with pytest.raises(ValueError, match="different values"):
             model(x)
+
+    on_ranks(2, work, timeout=30)
+
+
+def during_the_call(change):
+    """`change(model)` returns a context, in which the model's own `forward` then runs."""
+
+    def install(model):
+        def forward(x):
+            with change(model) if STEP.index else contextlib.nullcontext():
+                return type(model).forward(model, x)
+
+        model.forward = forward
+
+    return install
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ring", [False, True])
+def test_code_that_is_added_in_mid_call_or_after_the_first(ring):
+    def centred(module, args, x):
+        return x - x.mean(1, keepdim=True)
+
+    @contextlib.contextmanager
+    def swapped(model):
+        before = model.blocks[-1].attn1.processor
+        yield processor(ATTENTIONS["starts to mix"])(model)
+        model.blocks[-1].attn1.set_processor(before)
+
+    def by_a_hook(model):
+        def add(*_):
+            model.blocks[2].ff.register_forward_hook(centred)
+
+        model.blocks[0].register_forward_hook(add)
+
+    def method_between_calls(model):
+        def override(*_):
+            model.blocks[1].ff.net[0].gelu = functools.partial(centred, None, None)
+
+        model.register_forward_hook(override)
+
+    changes = {
+        "on a block": during_the_call(lambda model: model.blocks[1].register_forward_hook(centred)),
+        "in a block": during_the_call(lambda model: model.blocks[1].attn1.register_forward_hook(centred)),
+        "after the blocks": during_the_call(lambda model: model.norm.register_forward_hook(centred)),
+        "a processor": during_the_call(swapped),
+    }
+    changes |= {change.__name__: change for change in (by_a_hook, method_between_calls)}
+    assert outcomes(changes, ring=ring) == dict.fromkeys(changes, "same")
+
+
+def test_one_rank_may_watch_with_a_hook_that_it_adds_in_mid_call():
+    model, x, seen = cases.Stack().eval(), torch.randn(1, TOKENS, 8), []
+    watch = during_the_call(lambda model: model.blocks[1].ff.register_forward_hook(lambda *call: seen.append(call[2])))
+    watched = copy.deepcopy(model)
+    watch(watched)
+    expected, whole = steps(watched, x), seen.copy()
+
+    def work(rank):
+        assert error(steps(cache_dit.enable_parallelism(watched if rank else model), x), expected) < 1e-5
+        assert error(seen[len(whole) :], whole) < 1e-5 if rank else len(seen) == len(whole)
+
+    on_ranks(2, work, timeout=30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"ulysses_size": 2}, {"ring_size": 2, "shard_weights": True}], ids=str)
+def test_reading_a_tensor_on_one_rank_is_refused_and_the_next_call_is_served(settings):
+    stock, x, readers = cases.Stack().eval(), torch.randn(1, TOKENS, 8), []
+
+    def read(y):
+        return (torch.distributed.get_rank() in readers and y.norm().item(), y)[1]
+
+    def between_blocks(model):
+        model.forward = lambda x: model.norm(model.blocks[2](read(model.blocks[1](model.blocks[0](x)))))
+
+    expected = stock(x)
+    changes = processor(lambda q, k, v: sdpa(read(q), k, v)), processor(lambda *qkv: read(sdpa(*qkv))), between_blocks
+
+    def work(rank):
+        for change in changes:
+            change(model := copy.deepcopy(stock))
+            cache_dit.enable_parallelism(model, **settings)
+            for reader in range(2):
+                readers[:] = [reader]
+                with pytest.raises(ValueError, match="must read the same tensors on all ranks"):
+                    model(x)
+            readers[:] = [0, 1]
+            assert error(model(x), expected) < 1e-5
+
+    on_ranks(2, work, timeout=20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"ulysses_size": 2}, {"ring_size": 2}, {"cfg_size": 2}, {"vae": True}], ids=str)
+def test_one_rank_may_watch_a_pipeline(settings):
+    pipe, seen = reference.load("pixart"), []
+    run, stack = functools.partial(reference.generate, pipe, 0, 2), pipe.transformer.transformer_blocks
+
+    def watch():
+        parts = pipe.transformer, stack[1], stack[0].attn1.to_q, pipe.vae.decoder.conv_out
+        return [part.register_forward_hook(lambda *call: seen.append(call[2][0].float().mean())) for part in parts]
+
+    handles = watch()
+    expected, whole = run(), seen.copy()
+    seen.clear()
+    for handle in handles:
+        handle.remove()
+
+    def work(rank):
+        cache_dit.enable_parallelism(pipe, **settings)
+        assert error(run(), expected) < 1e-4
+        assert not rank or watch()
+        assert error(run(), expected) < 1e-4 and (not rank or error(seen, whole) < 1e-4)
 
     on_ranks(2, work, timeout=30)
 

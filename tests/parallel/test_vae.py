@@ -11,6 +11,7 @@ from benchmarks.counters import counted
 from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
 from cache_dit import disable_parallelism, enable_parallelism
+from cache_dit.parallel.comm import checksums
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import gathered
 from cache_dit.parallel.vae import model as vae
@@ -164,7 +165,15 @@ def test_ranks_that_round_differently_decode_together_and_other_weights_do_not(c
         handle = rank and model.decoder.conv_in.register_forward_hook(lambda *call: seen.append(call[2].max().item()))
         assert torch.equal(vaes.decode(model, latents), decoded) and len(seen) == rank
         assert handle.remove() is None if rank else "A hook must see all of vae.decode" in caplog.text
-        model.decoder.conv_out.weight[0, 0, 0, 0] += rank
+        if rank:
+            model.decoder.conv_act.forward = lambda x: x.tanh()
+        assert torch.equal(vaes.decode(model, latents), decoded) == (not rank)
+        vars(model.decoder.conv_act).pop("forward", None)
+        model.decoder.conv_norm_out.eps *= 1 + 1e4 * rank
+        assert torch.equal(vaes.decode(model, latents), decoded) == (not rank)
+        model.decoder.conv_norm_out.eps = 1e-6
+        checksums._SAMPLED_BYTES = 64  # as in a large VAE, of which a sample holds little
+        model.decoder.conv_out.weight.data[0, 1, 0, 1] += rank
         assert torch.equal(vaes.decode(model, latents), decoded) == (not rank)
         assert rank or "different values or weights" in caplog.text
 

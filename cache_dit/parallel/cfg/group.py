@@ -4,14 +4,12 @@ A pipeline makes its two calls one after the other. The first half computes the 
 that call with a `PendingOutput`, and so reaches the second call at once. Nothing is guessed about its arguments.
 """
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from cache_dit import trees
 from cache_dit.parallel.cfg.pending import PendingOutput, PendingTensor
@@ -19,8 +17,6 @@ from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.group import RankGroup
 
 _AHEAD, _WAITED = 1, 2  # flags from the second half: it has computed the second call; it had to wait for the first
-
-_subgroups: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
 
 
 class WeightSource(Protocol):
@@ -37,10 +33,10 @@ class CFGGroup:
     def __init__(self, group: RankGroup, ulysses_size: int, gatherer: WeightSource) -> None:
         self.group, self.gatherer = group, gatherer
         self.index = group.rank // (group.size // 2)
-        if group.process_group not in _subgroups:
+        if group.state.half is None:
             halves = slice(group.size // 2), slice(group.size // 2, None)
-            _subgroups[group.process_group] = [group.subgroup(half) for half in halves][self.index]
-        self.half = RankGroup(_subgroups[group.process_group], ulysses_size)
+            group.state.half = [group.subgroup(half) for half in halves][self.index]
+        self.half = RankGroup(group.state.half, ulysses_size)
         self.waited = False  # whether the first call's output was needed before the second call
         self._pending: tuple[PendingOutput, object, torch.device] | None = None
         self._ahead = False  # on the first half: the second half holds the next call's output
@@ -50,7 +46,7 @@ class CFGGroup:
     ) -> object:
         """Have half `owner` compute an output that is shaped like `template`, and give it to every rank.
 
-        Unless `is_ahead`, it follows `begin`. With `defer`, a call for the second half is expected next.
+        Unless `is_ahead`, the ranks have just met. With `defer`, a call for the second half is expected next.
         """
         device = inputs[0].device
         if not self.is_ahead(owner, inputs):
@@ -72,11 +68,6 @@ class CFGGroup:
     def is_ahead(self, owner: int, inputs: list[Tensor]) -> bool:
         """Whether the second half makes this call while the first is still busy, so the ranks cannot meet first."""
         return self._ahead or bool(self._pending and owner and not any(isinstance(x, PendingTensor) for x in inputs))
-
-    def begin(self, what: str, inputs: list[Tensor], objects: bool) -> bool:
-        """Check that all ranks are about to make the same call. Returns whether any `objects` to dividing it."""
-        self.settle()
-        return bool(sync.assert_in_sync(self.group, what, inputs, flags=objects))
 
     def settle(self) -> None:
         """Receive any pending output, before a call that is not the second branch of a step."""

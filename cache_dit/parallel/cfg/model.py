@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from cache_dit import hooks, ranks, trees
 from cache_dit.hooks import Call, Handler, HookOrder
@@ -17,8 +18,8 @@ from cache_dit.parallel.cfg import batches
 from cache_dit.parallel.cfg.generation import CFGState
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.config import ParallelismConfig
+from cache_dit.parallel.monitor import AnyRank, ModelMonitor
 from cache_dit.parallel.structure import Structure
-from cache_dit.parallel.user_code import foreign_code
 
 _KEPT = 256  # kinds of call whose output shapes are remembered
 
@@ -47,7 +48,7 @@ class CFGModel:
         self._templates: dict[object, object] = {}  # outputs on the meta device, by kind of call
         self._batch_templates: dict[object, object] = {}  # None where the halves of the batch depend on each other
         self._splits: weakref.WeakKeyDictionary[CachedBranch, CallSplit] = weakref.WeakKeyDictionary()
-        self._structure: Structure | None = None
+        self._monitor = ModelMonitor(Module.children)
         self._routed: Handler | None = None
 
     def __call__(self, call: Call) -> object:
@@ -76,21 +77,17 @@ class CFGModel:
 
         with halves.scope():
             inputs = list(trees.tensors(call.arguments).values())
-            if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
-                raise ValueError("parallelism carries no gradients, but an input needs one; use torch.no_grad()")
-            model = trees.unwrapped(call.target)
-            if self._structure is None or not self._structure.is_current():
-                self._structure = Structure(model, model.children())
-            structure = self._structure
+            model, structure = trees.unwrapped(call.target), self._monitor.look(call)
             guidance.advance(call, branch.position if branch else None)
             split = self._choose(call, structure, branch is not None, separable)
-            what = f"{inspection.describe_call(model, call.arguments)}, {split.value}{structure.adapters()}"
+            what = f"{inspection.describe_call(model, call.arguments)}, {split.value}"
             owner, kind = guidance.position % 2, _kind(call)
             if split is CallSplit.WHOLE and self.whole:
                 halves.settle()
             elif not (split is CallSplit.CALL and kind in self._templates and halves.is_ahead(owner, inputs)):
-                foreign = bool(structure.foreign or structure.hooked() or foreign_code(model))
-                if halves.begin(what, inputs, foreign) and split is not CallSplit.WHOLE:
+                halves.settle()
+                any_rank = self._monitor.agree(self.group, call, structure, what)
+                if AnyRank.FOREIGN in any_rank and split is not CallSplit.WHOLE:
                     self._refuse("a hook, a processor or other code of your own must see them all")
                     split = CallSplit.WHOLE
             if split is CallSplit.CALL and kind in self._templates:

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
 from cache_dit.models import internals
 from cache_dit.parallel.comm.shards import unexpanded
 
-SKETCH_SIZE = 61  # a prime, so that no axis of a tensor lines up with it
 _CHUNK = 2**18  # words
 _SAMPLED_BYTES = 2**25
 
@@ -49,15 +47,6 @@ def weights_checksum(weights: list[Tensor], known: dict[int, tuple[int, int]]) -
         samples[x.device, x.dtype].append(x.as_subclass(Tensor).reshape(-1)[::stride])
     joined = (x for found in samples.values() for x in (found if found[0].is_cpu else [torch.cat(found)]))  # one sync
     return checksum([np.array([known[id(x)][1] for x in plain]), *joined])
-
-
-def sketch(x: Tensor) -> Tensor:
-    """A few sums with random signs. Two tensors' sketches are about as far apart as the tensors are."""
-    x = unexpanded(x.detach(), range(x.ndim))
-    flat = (x.real if x.is_complex() else x).flatten().float().clamp(-1e9, 1e9)  # masks hold infinities
-    rows = F.pad(flat, (0, SKETCH_SIZE - len(flat) % SKETCH_SIZE)).view(-1, SKETCH_SIZE)
-    signs = _signs(len(rows) + SKETCH_SIZE, x.device)  # products of two give each number a sign of its own
-    return rows.mul_(signs[: len(rows), None]).mul_(signs[1:].unfold(0, SKETCH_SIZE, 1)).sum(0)
 
 
 def map_parts(change: Callable[[Tensor], Tensor], weight: Any) -> Tensor:
@@ -96,8 +85,3 @@ def _keyed_sums(data: Tensor) -> Tensor:
 def _keys(device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(-(2**63), 2**63 - 1, (_CHUNK,), generator=generator, device="cpu").to(device)
-
-
-@functools.lru_cache(32)
-def _signs(count: int, device: torch.device) -> Tensor:
-    return torch.randn(count, generator=torch.Generator().manual_seed(0), device="cpu").sign().to(device)

@@ -80,6 +80,7 @@ class GroupState:
     collectives: int = 0  # how many this rank has started
     error_is_shared: bool = False  # every rank is raising, so no outer scope needs to tell them
     lost: str | None = None  # why the ranks can no longer meet
+    half: ProcessGroup | None = None  # this rank's, under guidance parallelism
 
 
 _states: weakref.WeakKeyDictionary[ProcessGroup, GroupState] = weakref.WeakKeyDictionary()
@@ -100,18 +101,15 @@ class RankGroup:
         kind = _device_type(process_group)
         self.device = torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
         self.gathers = self.writes = 0  # of, and into, any ShardedTensor
+        self.has_foreign_code = False  # on any rank, at the model's last call; see `sync.keep_in_step`
         self.checksums: dict[int, tuple[int, int]] = {}  # of the weights compared so far; see `weights_checksum`
 
     def subgroup(self, ranks: slice = slice(None), backend: str | None = None) -> ProcessGroup:
         """A new process group with this one's timeout, and by default its backend. Every rank calls it."""
-        members, backend = (
-            dist.get_process_group_ranks(self.process_group),
-            backend or dist.get_backend(self.process_group),
-        )
-        timeout, is_replica = (
-            internals.group_timeout(self.process_group, self.device),
-            self.size < dist.get_world_size(),
-        )
+        members = dist.get_process_group_ranks(self.process_group)
+        backend = backend or dist.get_backend(self.process_group)
+        timeout = internals.group_timeout(self.process_group, self.device)
+        is_replica = self.size < dist.get_world_size()
         return dist.new_group(members[ranks], timeout, backend, use_local_synchronization=is_replica)
 
     @contextmanager
@@ -169,8 +167,9 @@ class RankGroup:
 
     def broadcast(self, x: Tensor) -> Tensor:
         """The first rank's `x`, in a new tensor. The shapes must be equal."""
-        out = x.to(self.device, copy=True, memory_format=torch.contiguous_format)
-        dist.broadcast(out, dist.get_global_rank(self.process_group, 0), self.process_group)
+        out = torch.empty(x.shape, dtype=x.dtype, device=self.device).copy_(x.detach())
+        first = dist.get_global_rank(self.process_group, 0)
+        dist.broadcast(out.view(-1).view(torch.uint8), first, self.process_group)  # not every dtype can be sent
         return out.to(x.device)
 
     def broadcast_rng_state(self) -> None:

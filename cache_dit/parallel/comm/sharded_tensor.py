@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cache_dit import trees
 from cache_dit.models import internals
+from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.shards import Bounds, Shard, Span, Split, count, resized
@@ -141,6 +142,7 @@ def full_tensor(x: Tensor) -> Tensor:
 
 def _all_gather(x: ShardedTensor) -> Tensor:
     """Its dimensions keep their order in memory, which decides whether a later `reshape` copies."""
+    sync.keep_in_step(x.group, f"a use of all of a {list(x.shape)} tensor")
     x.group.gathers += 1
     local, pieces = x.local, fetch(x, [(0, x.full_shape[x.split_dim])] * x.group.size)
     order = sorted(range(local.ndim), key=lambda dim: (-local.stride()[dim], local.shape[dim] == 1))

@@ -11,18 +11,20 @@ import traceback
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cache_dit import trees
 from cache_dit.models import internals
-from cache_dit.parallel.comm.checksums import SKETCH_SIZE, checksum, sketch, weights_checksum
+from cache_dit.parallel.comm.checksums import checksum, weights_checksum
 from cache_dit.parallel.comm.errors import RanksLost, Unshardable
 from cache_dit.parallel.comm.group import RankGroup
-from cache_dit.parallel.comm.tolerance import tolerance
+from cache_dit.parallel.comm.tolerance import allclose, tolerance
 
-_SLOTS = 8  # tensors compared separately; any more are added onto the last
+_Tree = TypeVar("_Tree")
 _ERROR_BYTES = 1024
 _GRACE = 5.0  # seconds for the other ranks to hit the same error between collectives
 _ENDS_THE_PROCESS = (KeyboardInterrupt, SystemExit)  # these must not wait for the other ranks
@@ -41,27 +43,25 @@ def assert_in_sync(
     `tensors`, which kernels computed, may differ by rounding. `weights`, and the caller's `exact` inputs, must have the
     same bits. Returns the bitwise or of the ranks' `flags`.
     """
-    sketches, weights = torch.zeros(_SLOTS, SKETCH_SIZE + 1, device=group.device), list(weights)
-    for index, x in enumerate(tensors):
-        mine = sketch(x).to(group.device)
-        slack = max(tolerance(x) / 2, 1e-3) * mine.norm()[None]
-        sketches[min(index, _SLOTS - 1)].add_(torch.cat([mine, slack]))
+    tensors, weights = list(tensors), list(weights)
+    described = zlib.crc32(f"{what}{[(x.shape, x.dtype) for x in tensors]}".encode())
     placement = zlib.crc32(bytes(x.is_cpu for x in weights))  # ranks that offload differently cannot be compared
-    header = [flags, zlib.crc32(what.encode()), checksum(exact), placement, weights_checksum(weights, group.checksums)]
-    everyone = _exchange(group, None, header, sketches)
-    if len(everyone[:, 4].unique()) == 1 < len(everyone[:, 5].unique()):  # perhaps only in what was remembered
-        group.checksums.clear()
-        everyone = _exchange(group, None, [*header[:4], weights_checksum(weights, group.checksums)], sketches)
-    all_flags, settings, inputs, placements, digests = everyone[:, 1:6].long().T.tolist()
-    sketches, slack = everyone[:, 6:].unflatten(1, (_SLOTS, -1)).split(SKETCH_SIZE, dim=2)
+    header = [flags, described, checksum(exact), checksum(tensors), placement]
+    for _ in range(2):
+        everyone = _exchange(group, None, [*header, weights_checksum(weights, group.checksums)])
+        all_flags, settings, inputs, values, placements, digests = map(set, everyone)
+        if not (other_weights := len(placements) == 1 < len(digests)):
+            break
+        group.checksums.clear()  # they may differ only in what was remembered
+    other_values = len(settings) == 1 < len(values) and first_ranks(group, tensors, least=1e-3) is None
     group.state.error_is_shared = True
-    if len(set(settings)) > 1:
+    if len(settings) > 1:
         raise ValueError(f"the ranks were given different shapes or settings; rank {dist.get_rank()} has {what:.2000}")
-    if len(set(placements)) == 1 < len(set(digests)):
+    if other_weights:
         raise ValueError(
             "the ranks were given different values in their weights; give each the same weights, adapters and scales"
         )
-    if len(set(inputs)) > 1 or ((sketches - sketches[0]).norm(dim=2, keepdim=True) > slack[0]).any():
+    if len(inputs) > 1 or other_values:
         raise ValueError(
             "the ranks were given different values, and would make parts of different pictures; give each the same "
             "prompt, image and seed, and broadcast inputs that each rank computes. Around a bare model, an error on "
@@ -69,6 +69,32 @@ def assert_in_sync(
         )
     group.state.error_is_shared = False
     return functools.reduce(operator.or_, all_flags)
+
+
+def keep_in_step(group: RankGroup, place: str, flags: int = 0) -> int:
+    """Foreign code may read a sharded tensor on one rank only. So with any, the ranks meet before each collective."""
+    if not group.has_foreign_code:
+        return 0
+    return assert_in_sync(group, f"reached {place}; your own code must read the same tensors on all ranks", flags=flags)
+
+
+def first_ranks(group: RankGroup, mine: _Tree, *computed_in: torch.dtype, least: float = 0) -> _Tree | None:
+    """The first rank's tensors, or None unless every rank's differ from them by rounding, or by `least`, only.
+
+    Each row is also compared by itself, since two requests may differ in one word or one small patch.
+    """
+
+    def close(x: Tensor, y: Tensor) -> bool:
+        dtypes = [*computed_in, *[x.dtype] * x.is_floating_point()]
+        x, y = (torch.atleast_1d(z.real).float().nan_to_num().clamp(-1e9, 1e9) for z in (x, y))  # masks hold infinities
+        margin = max(1 / 2, least / tolerance(y, *dtypes))
+        return allclose(x, y, *dtypes, margin=margin) and allclose(x, y, *dtypes, dim=-1, margin=2 * margin)
+
+    with between_collectives(group):
+        if len(group.all_gather(torch.tensor([checksum(trees.tensors(mine).values())])).unique()) == 1:
+            return mine
+        first = trees.map_tensors(lambda _, x: group.broadcast(x), mine)
+        return None if group.any(not all(map(close, *(trees.tensors(x).values() for x in (mine, first))))) else first
 
 
 @contextmanager
@@ -86,7 +112,7 @@ def report_errors(group: RankGroup) -> Iterator[None]:
         raise
     except BaseException as error:  # a cancelled request is not an `Exception`
         if not group.state.error_is_shared and not group.state.lost and not isinstance(error, RanksLost):
-            _exchange(group, error, [0] * 5, torch.zeros(_SLOTS, SKETCH_SIZE + 1, device=group.device))
+            _exchange(group, error, [0] * 6)
         raise
 
 
@@ -115,14 +141,13 @@ def between_collectives(group: RankGroup) -> Iterator[None]:
         raise RanksLost(group.state.lost) from error
 
 
-def _exchange(group: RankGroup, error: BaseException | None, header: list[int], sketches: Tensor) -> Tensor:
-    """Every rank's status, header and sketches, on the host. A rank with no error of its own raises another's."""
+def _exchange(group: RankGroup, error: BaseException | None, header: list[int]) -> list[list[int]]:
+    """Each number of the header, as every rank has it. A rank with no error of its own raises another's."""
     status = 0 if error is None else 2 if isinstance(error, ValueError | Unshardable) else 1
-    mine = torch.cat([torch.tensor([status, *header], dtype=torch.float64).to(group.device), sketches.flatten()])
     group.state.error_is_shared = False
     with between_collectives(group):  # a rank may be gone
-        everyone = group.all_gather(mine).cpu()
-        failed = {rank: status for rank, status in enumerate(everyone[:, 0].tolist()) if status}
+        statuses, *everyone = group.all_gather(torch.tensor([status, *header])).T.tolist()
+        failed = {rank: status for rank, status in enumerate(statuses) if status}
         if not failed:
             return everyone
         text = _error_text(error).encode()[:_ERROR_BYTES].ljust(_ERROR_BYTES)

@@ -11,13 +11,11 @@ from torch.nn import Module
 from cache_dit import hooks, trees
 from cache_dit.hooks import Call, HookOrder, scoped
 from cache_dit.logger import Notes
-from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import ShardedTensor, gathered, local_shard, split_of
 from cache_dit.parallel.comm.shards import Split
-from cache_dit.parallel.config import ParallelismConfig
 from cache_dit.parallel.context import foreign
 from cache_dit.parallel.context.attention import intercept
 from cache_dit.parallel.context.planner.plan import BlockPlan, Tables, shard_arguments
@@ -32,6 +30,7 @@ _PLANS_KEPT = 8192
 class _ModelCall:
     kinds: dict[Module, Kind]  # of the blocks that may run on plain shards
     has_foreign: bool
+    at_start: dict[Module, tuple[Structure, set[int]]]  # each block and its hooks, if foreign code might change them
     sharded: bool = False  # whether any block has run
     joined: dict[torch.Size, Split] = field(default_factory=dict)  # how streams of several segments were split
     tables: Tables = field(default_factory=dict)
@@ -39,24 +38,25 @@ class _ModelCall:
 
 
 class ShardedBlocks:
-    def __init__(self, model: Module, config: ParallelismConfig, group: RankGroup) -> None:
-        inspection.check_model(model)
+    def __init__(self, group: RankGroup) -> None:
         self.group, self.notes = group, Notes()
         self.plans: dict[object, BlockPlan] = {}  # by kind of block and arguments
         self.agreed: dict[object, BlockPlan] = {}  # by block and arguments, once the ranks have compared them
-        if config.cp_plan is not None:
-            self.notes.warn_once("ignored_setting", "cp_plan is for backend='native' only; ours finds what to split.")
 
     def reset(self) -> None:
         """Every rank must call this at the same point, since a block that has no plan makes a collective."""
         self.plans.clear()
         self.agreed.clear()
 
-    def __call__(self, call: Call, structure: Structure, found: foreign.ForeignCode) -> object:
-        blocks, gathers, name = structure.blocks, self.group.gathers, type(trees.unwrapped(call.target)).__name__
+    def __call__(self, call: Call, structure: Structure) -> object:
+        group, model, blocks = self.group, trees.unwrapped(call.target), structure.blocks
+        gathers, name, found, at_start = group.gathers, type(model).__name__, foreign.ForeignCode(), {}
+        if group.has_foreign_code:
+            found = foreign.ForeignCode.of_all_ranks(group, model, structure)
+            at_start = {block: (own, own.hooked()) for block, own in structure.by_block.items()}
         others = {*map(structure.block_of.get, found.hooked), *found.uneven}
         kinds = {block: kind for block, kind in structure.kinds.items() if block not in others}
-        this = _ModelCall(kinds, len(kinds) < len(blocks))
+        this = _ModelCall(kinds, len(kinds) < len(blocks), at_start)
         if this.has_foreign:
             self.notes.warn_once(
                 "foreign_code",
@@ -66,12 +66,14 @@ class ShardedBlocks:
         if len(self.agreed) > _PLANS_KEPT:
             self.reset()
         handlers = dict.fromkeys(blocks, functools.partial(self._run_block, this))
-        handlers |= dict.fromkeys(found.uneven, functools.partial(foreign.run_whole, self.group))
-        with intercept.routing, scoped(HookOrder.PARALLEL, handlers), hooks.compile_separately(blocks):
-            output = gathered(call())
+        handlers |= dict.fromkeys(found.uneven, functools.partial(foreign.run_whole, group))
+        with intercept.routing, scoped(HookOrder.PARALLEL, handlers), hooks.compile_separately(blocks):  # noqa: SIM117
+            with foreign.around_foreign_code(group, model, found):
+                output = gathered(call())
+        sync.keep_in_step(group, "the end of the call")
         if not this.sharded and not found.uneven:
             self.notes.warn_once("nothing_sharded", f"Nothing is sharded: no call reaches the blocks of {name}.")
-        elif self.group.gathers - gathers > max(4, len(blocks) // 2):
+        elif group.gathers - gathers > max(4, len(blocks) // 2):
             self.notes.warn_once("many_gathers", f"{name} gathers its tokens often, which costs time.")
         return output
 
@@ -90,6 +92,10 @@ class ShardedBlocks:
             return x
 
         group, kind, this.sharded = self.group, this.kinds.get(call.target), True
+        if this.at_start:
+            own, hooked = this.at_start[call.target]
+            if sync.keep_in_step(group, "a block", not own.is_current() or not own.hooked() <= hooked):
+                return self._run_changed_block(this, call)
         # A block cache joins one block's input to another's output, so all must give it the same kind of tensor.
         if kind is None or (this.has_foreign and _is_cached(call.target)):
             return foreign.run_block(group, call)
@@ -105,6 +111,15 @@ class ShardedBlocks:
         with intercept.intercepted_by(attention), attention if plan.calls_sdpa else nullcontext():  # a mode is slow
             output = call.proceed(*args, **kwargs)
         return trees.map_tensors(wrapped, output)
+
+    def _run_changed_block(self, this: _ModelCall, call: Call) -> object:
+        """For one that some rank has given a hook or a processor since the model's call began."""
+        block = call.target
+        if _is_cached(block) and not this.has_foreign:
+            raise Unshardable("changes a block during its own call, under the block cache; do that before the call")
+        found = foreign.ForeignCode.of_all_ranks(self.group, block, Structure(block, [block]))
+        with foreign.around_foreign_code(self.group, block, found):
+            return (foreign.run_whole if found.uneven else foreign.run_block)(self.group, call)
 
     def _agree_on_plan(
         self, call: Call, arguments: trees.Arguments, kind: Kind, key: tuple[Module, object]

@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from cache_dit import hooks, trees
-from cache_dit.hooks import Call, HookOrder, scope
+from cache_dit.hooks import Call, Handler, HookOrder, scope
 from cache_dit.models import conventions
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.checksums import checksum
-from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import ShardedTensor, full_tensor, gathered, local_shard, sharded, split_of
 from cache_dit.parallel.comm.shards import Split
@@ -34,17 +33,19 @@ class ForeignCode(NamedTuple):
     """What every rank must allow for, even if only one has it."""
 
     hooked: Sequence[Module] = ()
+    blocks: Sequence[Module] = ()  # those with a foreign processor, `forward` or class
     uneven: Sequence[Module] = ()  # the blocks in which the ranks run different code
 
     @staticmethod
-    def of_all_ranks(group: RankGroup, model: Module, structure: Structure, hooked: set[int]) -> "ForeignCode":
-        modules = [model, *structure.parts]
+    def of_all_ranks(group: RankGroup, model: Module, structure: Structure) -> "ForeignCode":
+        modules, hooked = [model, *structure.parts], structure.hooked()
         sync.assert_in_sync(group, f"a model of {len(modules)} modules")
         names = [zlib.crc32(structure.foreign.get(block, "").encode()) for block in structure.blocks]
         everyone = group.all_gather(torch.tensor([*(index in hooked for index in range(len(modules))), *names]))
         flags, codes = everyone.split([len(modules), len(names)], 1)
         return ForeignCode(
             [*itertools.compress(modules, flags.any(0).tolist())],
+            [*itertools.compress(structure.blocks, codes.any(0).tolist())],
             [*itertools.compress(structure.blocks, (codes != codes[0]).any(0).tolist())],
         )
 
@@ -73,6 +74,7 @@ class _Attention(Interceptor):
         with intercepted_by(None):
             q, mask = local_shard(q, rows, shard), gathered(mask)
             k, v = (local_shard(x, keys, shard) if keys else full_tensor(x) for x in (k, v))
+            sync.keep_in_step(self.group, "an attention")
             out = exchange.attend(self.group, q, k, v, mask, rows.layout, keys and keys.layout, kernel)
         return ShardedTensor(out.contiguous(), rows, self.group)
 
@@ -105,15 +107,22 @@ def run_whole(group: RankGroup, call: Call) -> object:
 
 
 @contextmanager
-def around_hooks(group: RankGroup, model: Module, hooked: Sequence[Module], may_change: bool) -> Iterator[None]:
-    """Inside, these modules' hooks get whole tensors. Unless they `may_change` values, one that does is refused."""
-    handlers = dict.fromkeys(hooked, functools.partial(_run_hooks, group, may_change))
+def around_foreign_code(group: RankGroup, model: Module, found: ForeignCode) -> Iterator[None]:
+    """Inside, hooks get whole tensors, and the ranks meet after foreign code, before a cache can send anything."""
+
+    def then_meet(call: Call) -> object:
+        output = call()
+        sync.keep_in_step(group, "the end of a block")
+        return output
+
+    handlers: dict[Module, Handler] = dict.fromkeys(found.blocks, then_meet)
+    handlers |= dict.fromkeys(found.hooked, functools.partial(_run_hooks, group))
     parts = handlers.keys() - {model}
     with hooks.scoped(HookOrder.USER_HOOKS, handlers), hooks.bypass_graphs(model, parts) if parts else nullcontext():
         yield
 
 
-def _run_hooks(group: RankGroup, may_change: bool, call: Call) -> object:
+def _run_hooks(group: RankGroup, call: Call) -> object:
     """Gather a module's arguments and its output for its hooks. Between them, its `forward` still runs on shards.
 
     After each turn of hooks the ranks meet, to hear of an error, and to check that all have made the same changes.
@@ -130,8 +139,6 @@ def _run_hooks(group: RankGroup, may_change: bool, call: Call) -> object:
         nonlocal changed
         now = _fingerprint(values)
         changed |= now != seen
-        if changed and not may_change:
-            raise Unshardable("has a forward hook that changes values, but sees only a shard; leave backend at 'auto'")
         what = f"hooks that change values to {now[1]}" if now != seen else "hooks that only watch"
         tensors = trees.tensors(values).values() if now != seen else ()
         sync.assert_in_sync(group, f"{what}, on {type(module).__name__}", tensors)

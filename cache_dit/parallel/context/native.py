@@ -21,8 +21,6 @@ from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.tolerance import allclose
 from cache_dit.parallel.config import ParallelismConfig
-from cache_dit.parallel.context.foreign import ForeignCode
-from cache_dit.parallel.structure import Structure
 
 if TYPE_CHECKING:
     from diffusers import ParallelConfig
@@ -45,15 +43,12 @@ class NativeBackend:
         self.main_blocks_only = not plan
         self.plan = plan or _our_plan(model)
         if not inspection.processors(model, internals.PARALLEL_CONFIG):
-            raise Unshardable(f"has attention that diffusers cannot share out; {_OURS}")
+            raise Unshardable(f"has attention that diffusers cannot shard; {_OURS}")
         self.group, self.checked = group, set[int]()
         self.native = _set_up(model, config, group, device_mesh)
         self.hooks(model)  # refuses a wrong path
 
-    def reset(self) -> None:
-        self.checked.clear()
-
-    def __call__(self, call: Call, structure: Structure, found: ForeignCode) -> object:
+    def __call__(self, call: Call) -> object:
         tensors = trees.tensors(call.arguments)
         masks = [x.flatten().tolist() for path, x in tensors.items() if conventions.matches("mask", path[0])]
         shapes = [(path, x.shape, x.dtype) for path, x in tensors.items()]

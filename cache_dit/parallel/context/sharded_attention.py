@@ -12,7 +12,7 @@ from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import ShardedTensor, fetch
 from cache_dit.parallel.comm.shards import Split
 from cache_dit.parallel.context.attention import exchange
-from cache_dit.parallel.context.attention.intercept import AttentionCall, Interceptor, current
+from cache_dit.parallel.context.attention.intercept import AttentionCall, Interceptor, current, intercepted_by
 from cache_dit.parallel.context.attention.kernels import Kernel
 from cache_dit.parallel.context.planner.plan import AttentionPlan, BlockPlan, MaskForm
 
@@ -33,13 +33,10 @@ class ShardedAttention(Interceptor):
         return self.exchange(call, self.index - 1)
 
     def exchange(self, call: AttentionCall, index: int) -> Tensor:
-        current.interceptor = None  # the kernel may be one that we intercept
-        try:
+        with intercepted_by(None):  # the kernel may be one that we intercept
             if index >= len(self.plan.attentions):
                 raise Unshardable("attends more often than it did on trial")
             return self._exchange(call, self.plan.attentions[index]).contiguous()
-        finally:
-            current.interceptor = self
 
     def _exchange(self, call: AttentionCall, plan: AttentionPlan) -> Tensor:
         (q, k, v, mask, kernel), shard = call, self.group.shard

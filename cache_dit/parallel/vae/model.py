@@ -20,12 +20,11 @@ from cache_dit.logger import Notes
 from cache_dit.models import conventions, internals
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
-from cache_dit.parallel.comm.checksums import checksum
+from cache_dit.parallel.comm.checksums import parts
 from cache_dit.parallel.comm.errors import refusing
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import Args, Kwargs, gathered
-from cache_dit.parallel.comm.tolerance import allclose
-from cache_dit.parallel.structure import Structure
+from cache_dit.parallel.structure import Structure, settings_of
 from cache_dit.parallel.vae import feature_maps
 
 _PARTS = {"decode": "decoder", "encode": "encoder"}  # each method, and the module that does its work
@@ -121,11 +120,14 @@ class _ShardedMethod:
             return None
         settings = sorted(item for item in vars(vae).items() if conventions.matches("vae_setting", item[0]))
         call = f"{what} of {inspection.describe_call(vae, {**dict(enumerate(args)), **kwargs})} with {settings}"
-        weights, reason = inspection.readable_weights([vae]), f"The ranks call {what} with different values or weights"
+        call += str([*map(settings_of, trees.submodules(vae)[1:])])
+        weights = [x for weight in inspection.readable_weights([vae]) for x in parts(weight)]  # few enough to read
+        rounded = [torch.bfloat16] * _one_request.get()  # the denoiser's dtype, at worst
+        reason = f"The ranks call {what} with different values or weights"
         try:
-            if sync.assert_in_sync(group, call, weights=weights, flags=bool(Structure(vae, ()).hooked())):
+            if sync.assert_in_sync(group, call, exact=weights, flags=bool(Structure(vae, ()).hooked())):
                 reason = f"A hook must see all of {what}"
-            elif agreed := _first_ranks(group, (args, kwargs)):
+            elif agreed := sync.first_ranks(group, (args, kwargs), *rounded):
                 return agreed
         except ValueError:
             group.state.error_is_shared = False
@@ -134,17 +136,6 @@ class _ShardedMethod:
 
 
 _methods: weakref.WeakValueDictionary[tuple[int, str], _ShardedMethod] = weakref.WeakValueDictionary()
-
-
-def _first_ranks(group: RankGroup, given: tuple[Args, Kwargs]) -> tuple[Args, Kwargs] | None:
-    """None unless every rank's values are close to them, row by row: two requests may differ in one small patch."""
-    mine = trees.tensors(given).values()
-    if len(group.all_gather(torch.tensor([checksum(mine)])).unique()) == 1:
-        return given
-    first = trees.map_tensors(lambda _, x: group.broadcast(x), given)
-    rounded = [torch.bfloat16] * _one_request.get()  # the denoiser's dtype, at worst
-    pairs = zip(mine, trees.tensors(first).values(), strict=True)
-    return None if group.any(not all(allclose(x, y.float(), *rounded, dim=-1) for x, y in pairs)) else first
 
 
 def run_sharded(group: RankGroup, call: Call) -> object:

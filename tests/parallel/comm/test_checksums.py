@@ -9,8 +9,9 @@ from PIL import Image
 import cache_dit
 from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
-from cache_dit.parallel.comm import checksums
-from cache_dit.parallel.comm.checksums import checksum, sketch, weights_checksum
+from cache_dit.parallel.comm import checksums, sync
+from cache_dit.parallel.comm.checksums import checksum, weights_checksum
+from cache_dit.parallel.comm.group import RankGroup
 from tests.parallel import cases
 
 
@@ -68,10 +69,21 @@ def test_large_weights_are_read_again_only_when_they_change(monkeypatch):
     assert len({*seen, weights_checksum(weights, known)}) == 3
 
 
-@pytest.mark.parametrize("change", [lambda x: x.roll(61), lambda x: x + 0.1, lambda x: 1.05 * x, lambda x: x.flip(0)])
-def test_sketches_lie_as_far_apart_as_their_tensors(change):
-    x = noise(2, 61, 64)
-    assert 0.7 < (sketch(change(x)) - sketch(x)).norm() / (change(x) - x).norm() < 1.4
+def test_computed_values_may_differ_by_rounding_and_by_nothing_else():
+    x, mask = noise(2, 61, 64), torch.tensor([0, 0, -torch.inf])
+    changes = [x.roll(61), x + 0.1, 1.05 * x, x.flip(0), torch.cat([x[:, :60], -x[:, 60:]], 1)]
+    other = [(x.to(dtype), y.to(dtype)) for y in changes for dtype in (torch.float32, torch.bfloat16)]
+    other += [(mask, mask.flip(0)), (mask == 0, mask != 0), (torch.tensor(999), torch.tensor(990)), (x, x[:1])]
+
+    def work(rank):
+        group = RankGroup(torch.distributed.group.WORLD)
+        rounded = [x * (1 + rank * 1e-4), mask, mask == 0, x[:0], torch.tensor(1), x.to(torch.complex64)]
+        sync.assert_in_sync(group, "", rounded)
+        for pair in other:
+            with pytest.raises(ValueError, match="the ranks were given different"):
+                sync.assert_in_sync(group, "", [*rounded, pair[rank]])
+
+    on_ranks(2, work, timeout=30)
 
 
 def test_a_pipeline_refuses_one_other_bit_in_an_input_or_a_weight():
@@ -123,15 +135,33 @@ def test_a_bare_model_takes_rounding_in_bfloat16_but_not_another_word():
     model, inputs = cases.CASES["wan"]()
     model.bfloat16()
     inputs = cache_dit.trees.map_tensors(lambda _, x: x.bfloat16(), inputs)
-    text = (3 + noise(1, 64, 16)).bfloat16()
+    text = (3 + noise(1, 512, 16)).bfloat16()  # so long that one word changes it by under 3%
 
     def work(rank):
         cache_dit.enable_parallelism(model)
-        rounded, reworded = (text * (1 + rank * 2**-8 * noise(1, 64, 16))).bfloat16(), text.clone()
+        rounded, reworded = (text * (1 + rank * 2**-8 * noise(1, 512, 16))).bfloat16(), text.clone()
         reworded[0, [0, rank]] = reworded[0, [rank, 0]]  # which keeps every sum
         outputs = [model(**inputs | {"encoder_hidden_states": each}) for each in (text, rounded)]
         assert error(*outputs) < 5e-2
         with pytest.raises(ValueError, match="different values"):
             model(**inputs | {"encoder_hidden_states": reworded})
+
+    on_ranks(2, work, timeout=30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [{"ulysses_size": 2}, {"cfg_size": 2}], ids=str)
+def test_a_bare_model_notices_weights_that_one_rank_loads_later(sizes):
+    model, inputs = cases.CASES["wan"]()
+    expected, weights = model(**inputs), {name: x.clone() for name, x in model.state_dict().items()}
+
+    def work(rank):
+        cache_dit.enable_parallelism(model, **sizes)(**inputs)
+        assert not rank or model.load_state_dict(weights | {"proj_out.bias": weights["proj_out.bias"] + 1e-3})
+        for _ in range(2):
+            with pytest.raises(ValueError, match="different values in their weights"):
+                model(**inputs)
+        assert not rank or model.load_state_dict(weights)
+        assert error(model(**inputs), expected) < 1e-5
 
     on_ranks(2, work, timeout=30)

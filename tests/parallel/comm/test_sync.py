@@ -83,7 +83,9 @@ def test_an_error_in_one_ranks_block_ends_the_job_within_the_timeout_and_says_so
         group = hooks.attached(model, hooks.HookOrder.PARALLEL).group
         group.process_group, sync._GRACE = dist.new_group(timeout=timedelta(seconds=3)), 0.5
         if rank:
-            model.blocks[1].ffn.net[0].gelu = fail
+            torch.nn.functional.gelu = lambda x, gelu=torch.nn.functional.gelu, **options: (
+                fail() if x.shape[-1] == model.config.ffn_dim else gelu(x, **options)
+            )
         for _ in range(2):
             with pytest.raises(RuntimeError, match=r"rank 1 failed .* restart the job.*OSError: disk full"):
                 model(**inputs)

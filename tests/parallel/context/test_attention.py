@@ -62,11 +62,8 @@ def test_ulysses_makes_two_collectives_a_layer_and_never_reads_a_value_in_one():
         return [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
 
     for names in on_ranks(2, work):
-        sent = Counter(name for name in names if name.startswith("c10d::"))
-        assert sent == {
-            "c10d::allgather_": 1,
-            "c10d::alltoall_base_": 2 * 3 + 2,
-        }  # the padding mask, once, and the output
+        sent = Counter(name.removeprefix("c10d::").strip("_") for name in names if name.startswith("c10d::"))
+        assert sent == {"allgather_base": 1, "alltoall_base": 2 * 3 + 2}  # the padding mask, once, and the output
         assert "aten::item" not in names[names.index("c10d::alltoall_base_") :]
 
 

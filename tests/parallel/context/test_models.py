@@ -188,7 +188,7 @@ def test_bfloat16_is_split_as_float32_is(name):
     def splits(dtype):
         parallel.enable_parallelism(model.to(dtype))
         model(**trees.map_tensors(lambda _, x: x.to(dtype) if x.is_floating_point() else x, inputs))
-        plans = hooks.attached(model, hooks.HookOrder.PARALLEL).backend.plans.values()
+        plans = hooks.attached(model, hooks.HookOrder.PARALLEL).ours.plans.values()
         return {str((plan.inputs, plan.outputs, [each[:2] for each in plan.attentions])) for plan in plans}
 
     for exact, rounded in on_ranks(2, lambda rank: (splits(torch.float32), splits(torch.bfloat16))):

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import cache_dit
+from benchmarks.counters import counted
 from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
-from cache_dit import disable_parallelism, enable_parallelism
+from cache_dit import disable_parallelism, enable_parallelism, hooks
 from cache_dit.models import blocks
 from tests.parallel import cases
 from tests.support.cases import load
@@ -36,18 +37,50 @@ def wan():
 @torch.no_grad()
 def test_it_matches_and_can_be_undone(make):
     model, inputs = make()
-    expected, tokens = model(**inputs), []
-    blocks.find_blocks(model)[-1].register_forward_hook(lambda *call: tokens.append(call[2][-1].shape[-2]))
-    model(**inputs)
+    expected, alone = counted(model, **inputs)
 
     def work(rank):
         for _ in range(2):
             assert error(enable_parallelism(model, backend="native")(**inputs), expected) < 1e-5
-            assert tokens[-1] * 2 == tokens[0]
+            assert counted(model, **inputs)[1].products < 0.9 * alone.products
+            assert not hooks.attached(model, hooks.HookOrder.PARALLEL).ours.plans
             disable_parallelism(model)
         assert rank or error(model(**inputs), expected) == 0  # alone, so any exchange would fail
 
     on_ranks(2, work)
+
+
+@needs_native
+@pytest.mark.slow
+@torch.no_grad()
+def test_foreign_code_gets_our_backend(caplog):
+    (model, inputs), calls = flux(), []
+    block = blocks.find_blocks(model)[0]
+
+    class Counting(type(block.attn.processor)):
+        def __call__(self, attn, x, encoder_hidden_states=None, attention_mask=None, image_rotary_emb=None):
+            calls.append(x.shape)
+            x = x.cumsum(1) if len(calls) > 2 else x
+            return super().__call__(attn, x, encoder_hidden_states, attention_mask, image_rotary_emb)
+
+    def results():
+        calls.clear()
+        with block.ff.register_forward_hook(lambda _, args, x: x - x.mean(1, keepdim=True)):
+            hooked = model(**inputs)
+        before = block.attn.processor
+        block.attn.set_processor(Counting())
+        outputs = [hooked, *(model(**inputs) for _ in range(3))]
+        block.attn.set_processor(before)
+        return [*outputs, model(**inputs)], calls.copy()
+
+    expected, shapes = results()
+
+    def work(rank):
+        got, seen = enable_parallelism(model, backend="native") and results()
+        assert error(got, expected) < 1e-5 and seen == shapes
+        assert rank or "backend='native' is not used" in caplog.text
+
+    on_ranks(2, work, timeout=30)
 
 
 @needs_native
@@ -79,7 +112,7 @@ def test_uneven_text_on_the_mesh_of_one_replica():
     def work(rank):
         mesh = torch.distributed.init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("replica", "ring", "ulysses"))
         config = cache_dit.ParallelismConfig("native", ulysses_size=2, ulysses_anything=True)
-        cache_dit.parallel.apply_config(model, config, mesh)
+        cache_dit.parallel.prepare(model, config, mesh)()
         assert error(model(**calls[rank // 2]), expected[rank // 2]) < 1e-5
 
     on_ranks(4, work, timeout=30)
@@ -103,7 +136,7 @@ def test_a_wrong_plan_or_none_is_refused():
             enable_parallelism(model, backend="native")(**inputs | cases.flux(13, 6))
         with pytest.raises(ValueError, match="has no plan"):
             enable_parallelism(sd3, backend="native")
-        with pytest.raises(ValueError, match="attention that diffusers cannot share out"):
+        with pytest.raises(ValueError, match="attention that diffusers cannot shard"):
             enable_parallelism(sd3, backend="native", cp_plan={"proj_out": model._cp_plan["proj_out"]})
 
     on_ranks(2, work)

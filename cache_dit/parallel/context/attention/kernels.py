@@ -17,11 +17,8 @@ from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.tolerance import allclose
 from cache_dit.parallel.inspection import SDPA, TORCH_BACKENDS
 
-_LAYOUTS = (
-    "bhq",
-    "bqh",
-    "hbq",
-)  # of a log-sum-exp: batch, heads and queries; kernels for packed sequences use the last
+# Of a log-sum-exp: batch, heads and queries. Kernels for packed sequences use the last.
+_LAYOUTS = ("bhq", "bqh", "hbq")
 
 
 class Kernel(NamedTuple):

@@ -192,7 +192,7 @@ class _Fits:
         ]
         outputs = {path: split for path in self.full.outputs if (split := self.splits[path][0])}
         calls_sdpa = any(call.kernel.backend == SDPA for call in self.full.calls)
-        return BlockPlan(inputs, outputs, attentions, self.streams, calls_sdpa)
+        return BlockPlan(inputs, outputs, attentions, calls_sdpa)
 
 
 def joined_layouts(streams: Splits) -> list[Layout]:
@@ -213,10 +213,8 @@ def _sketched(call: AttentionCall) -> AttentionCall:
 
 
 def _random_like(x: Tensor, path: trees.Path, seed: int) -> Tensor:
-    values, generator = (
-        torch.empty(x.shape, dtype=x.dtype, device=x.device),
-        torch.Generator(x.device).manual_seed(seed),
-    )
+    values = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    generator = torch.Generator(x.device).manual_seed(seed)
     if not is_mask(x, path):
         return values.normal_(std=0.5, generator=generator)
     flat = values.random_(2, generator=generator).view(-1)

@@ -39,7 +39,6 @@ class BlockPlan:
     inputs: Splits
     outputs: Splits
     attentions: list[AttentionPlan]
-    streams: Splits  # the inputs that hold hidden states
     calls_sdpa: bool  # directly, rather than through one of diffusers' backends
 
     def summary(self) -> str:

@@ -85,11 +85,7 @@ def sketch(x: Tensor) -> Tensor:
     return x @ _projection(x.shape[-1], x.dtype, x.device)
 
 
-def _projection(features: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _random_matrix(features).to(device, dtype)
-
-
 @functools.lru_cache(64)
-def _random_matrix(features: int) -> Tensor:
-    generator = torch.Generator().manual_seed(features)
-    return torch.randn(features, _WIDTH, generator=generator, dtype=torch.float32, device="cpu") / features**0.5
+def _projection(features: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    matrix = torch.randn(features, _WIDTH, generator=torch.Generator().manual_seed(features), device="cpu")
+    return (matrix / features**0.5).to(device, dtype)

@@ -23,11 +23,9 @@ class Shortened(NamedTuple):
         def layout(short: Layout | None) -> Layout | None:
             return short and _replaced(short, self.short, self.real)
 
-        inputs, outputs, streams = (
-            _resplit(s, self.short, self.real) for s in (plan.inputs, plan.outputs, plan.streams)
-        )
+        inputs, outputs = (_resplit(splits, self.short, self.real) for splits in (plan.inputs, plan.outputs))
         attentions = [each._replace(rows=layout(each.rows), keys=layout(each.keys)) for each in plan.attentions]
-        return dataclasses.replace(plan, inputs=inputs, outputs=outputs, streams=streams, attentions=attentions)
+        return dataclasses.replace(plan, inputs=inputs, outputs=outputs, attentions=attentions)
 
 
 def placeholder(x: Tensor, shape: list[int] | None = None) -> Tensor:

@@ -3,11 +3,11 @@
 import functools
 
 import torch
-from torch.nn import Module
+from torch.nn import Linear, Module
 
 from cache_dit import trees
 from cache_dit.hooks import Call, HookOrder, scoped
-from cache_dit.parallel import inspection, user_code
+from cache_dit.parallel import inspection
 from cache_dit.parallel.comm.sharded_tensor import Kwargs, split_of
 from cache_dit.parallel.context.attention.intercept import intercepted_by
 from cache_dit.parallel.context.planner.compare import FullRun
@@ -44,7 +44,7 @@ def as_called(call: Call, arguments: trees.Arguments) -> tuple[list[object], Kwa
 
 def _run(call: Call, arguments: trees.Arguments, probe: AttentionProbe) -> object:
     block, (args, kwargs) = trees.unwrapped(call.target), as_called(call, arguments)
-    handlers = {part: random_linear if user_code.is_plain_linear(part) else None for part in block.modules()}
+    handlers = {part: random_linear if isinstance(part, Linear) else None for part in block.modules()}
     _onload(block)
     with scoped(HookOrder.PARALLEL, handlers), scoped(HookOrder.BLOCKS, dict.fromkeys(handlers)):  # noqa: SIM117
         with intercepted_by(probe), probe:
