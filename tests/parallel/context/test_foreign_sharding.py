@@ -11,7 +11,7 @@ import torch.distributed as dist
 import cache_dit
 from benchmarks.launch import error, on_ranks
 from cache_dit import ranks
-from cache_dit.parallel.context import native
+from cache_dit.models import internals
 from tests.parallel import cases
 from tests.support.loops import TEXTS, Field
 
@@ -40,7 +40,7 @@ def test_it_skips_what_one_process_skips(owner):
     assert all(0 < len(stats.cached_steps) < 5 for _, stats in expected.values())
 
     def work(rank):
-        with native._cpu_as_accelerator():
+        with internals.cpu_as_accelerator():
             model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
         if owner != "diffusers":  # the same hooks, but only the server's state tells of them
             model._parallel_config = None
