@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from cache_dit import trees
+from cache_dit.logger import init_logger
 from cache_dit.models.protocols import Pipeline, Scheduler
 
 # Attributes that callers also set for the length of a call.
@@ -23,6 +23,14 @@ PARALLEL_CONFIG = "_parallel_config"  # of a model and its attention processors
 PROGRESS_BAR_CONFIG = "_progress_bar_config"  # of a pipeline
 
 LORA_STATE = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")  # attributes of peft's layers
+
+
+def _of_torch(path: str, default: object) -> Any:
+    """For a name that every user needs, so that a torch without it loses one feature and not the import."""
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return default
 
 
 def diffusers_hooks(module: Module) -> dict[str, Any]:
@@ -206,7 +214,8 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale:
         raise ValueError(f"ring_size cannot reach torch {torch.__version__}'s kernels; use ulysses_size") from error
 
 
-TORCH_SDPA = torch._C._nn.scaled_dot_product_attention  # what a torch function mode is shown, even if `F`'s is wrapped
+# What a torch function mode is shown, even if the public function is wrapped.
+TORCH_SDPA = _of_torch("_C._nn.scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
 
 
 def hook_tables(module: Module | None) -> tuple[dict[int, Any], dict[int, Any]]:
@@ -269,7 +278,13 @@ def supports_context_parallel(backend: str) -> bool:
     return bool(able.get(backend)) if isinstance(able, dict) else backend in able
 
 
-OpOverload = torch._ops.OpOverload  # what a `TorchDispatchMode` is shown
+class _NoDispatchMode:
+    def __init__(self) -> None:
+        raise NotImplementedError(f"torch {torch.__version__} has no TorchDispatchMode")
+
+
+TorchDispatchMode: Any = _of_torch("utils._python_dispatch.TorchDispatchMode", _NoDispatchMode)
+OpOverload: Any = _of_torch("_ops.OpOverload", object)  # what a `TorchDispatchMode` is shown
 
 
 def is_mutable(op: OpOverload) -> bool:
@@ -279,9 +294,10 @@ def is_mutable(op: OpOverload) -> bool:
 
 # TorchDynamo. `eval_frame` is part of torch's C module; the rest is slow to load, so is reached only when it is called.
 
-set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame  # swaps the callback that compiles each frame; None is off
+_SET_EVAL_FRAME = "_C._dynamo.eval_frame.set_eval_frame"  # swaps the callback that compiles each frame; None is off
+set_eval_frame = _of_torch(_SET_EVAL_FRAME, lambda callback: None)
 # Where torch has this counter, fullgraph=True raises if a call runs no graph. -1 is off.
-swap_graph_count = getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", lambda count: -1)
+swap_graph_count = _of_torch("_C._dynamo.eval_frame.set_fullgraph_compiled_frame_count", lambda count: -1)
 COMPILER_CONFIGS = {
     "dynamo": "torch._dynamo.config",
     "inductor": "torch._inductor.config",
@@ -290,7 +306,13 @@ COMPILER_CONFIGS = {
 
 
 def never_trace(function: Callable[..., object]) -> None:
-    torch._dynamo.eval_frame.skip_code(function.__code__)
+    if _of_torch(_SET_EVAL_FRAME, None) and (skip_code := _of_torch("_dynamo.eval_frame.skip_code", None)):
+        skip_code(function.__code__)
+    else:
+        init_logger(__name__).warning(
+            "torch %s has no way to keep torch.compile out of cache_dit's hooks; use compile=True in its place.",
+            torch.__version__,
+        )
 
 
 def is_compiler(context: object) -> bool:
