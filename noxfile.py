@@ -1,11 +1,12 @@
-"""The tests on every supported minor release of diffusers.
+"""The tests on every supported minor release of diffusers, and on the oldest torch.
 
     nox                                  every release
     nox -t edges                         the oldest, and the two on either side of native context parallelism
     nox -s "diffusers(0.36.0)" -- -x     one release; what follows `--` goes to pytest
     nox -R -- tests/test_compat.py       only these tests, in the environments as they stand
+    nox -s oldest_torch                  the whole suite on the oldest torch and Python; only when it is named
 
-Run it where the project is installed: each environment borrows that torch, so none is downloaded.
+Run it where the project is installed: each release's environment borrows that torch, so none is downloaded.
 """
 
 import sys
@@ -25,10 +26,12 @@ PINS = {
 }
 EDGES = ("0.30.3", "0.35.2", "0.36.0")
 TESTS = (
-    *("hooks", "models", "caching/runtime", "caching/blocks"),
+    *("hooks", "models", "caching/runtime", "caching/blocks", "caching/bare"),
+    *("caching/test_scheduler.py", "optimize/test_attention.py"),
     *(f"caching/steps/test_{name}.py" for name in ("steps", "schedulers")),
     *(f"test_{name}.py" for name in ("compat", "patches", "logger", "import", "refusals")),
 )
+OLDEST_TORCH = ("torch==2.6.0", "diffusers==0.41.0", "transformers==5.20.2", "huggingface_hub==1.33.0")
 NOTHING_SELECTED = 5  # pytest's exit status
 
 
@@ -47,6 +50,14 @@ def diffusers(session: nox.Session, release: str) -> None:
     passing = [0, NOTHING_SELECTED] if "-k" in session.posargs else [0]  # `-k` may leave one of the two runs empty
     session.run(*pytest, *(f"tests/{name}" for name in TESTS), success_codes=passing)
     session.run(*pytest, "tests/parallel", "-m", "matrix", success_codes=passing)
+
+
+@nox.session(python="3.10", venv_backend="uv", reuse_venv=True, default=False)
+def oldest_torch(session: nox.Session) -> None:
+    """Every test on the oldest torch and Python, with the newest diffusers that runs on them."""
+    session.install("--quiet", "--editable", ".[test]", *OLDEST_TORCH)
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    session.run("python", "-m", "pytest", "-q", "-m", "", *session.posargs)
 
 
 def install(session: nox.Session, *pins: str) -> None:

@@ -1,5 +1,5 @@
-# The version matrix. noxfile.py lists the releases; each gets a job.
-name: diffusers versions
+# The version matrix. noxfile.py lists diffusers' releases; each gets a job, and so does the oldest torch.
+name: versions
 
 on:
   push:
@@ -51,3 +51,14 @@ jobs:
       - run: pip install nox uv
       - run: pip install "torch==${{ matrix.torch }}"
       - run: nox --session "${{ matrix.session }}"
+
+  oldest-torch:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - run: pip install nox uv
+      - run: nox --session oldest_torch -- -n auto
