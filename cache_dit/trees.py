@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+from cache_dit.models.internals import submodules as submodules
+from cache_dit.models.internals import unwrapped as unwrapped
+
 Path = tuple[Any, ...]  # the keys that lead to a leaf
 Arguments = dict[Any, Any]  # of a call, by parameter name, or by position under `*args`
 _SEQUENCES = (tuple, list)
@@ -64,24 +67,6 @@ def map_tensors(change: Callable[[Path, torch.Tensor], Any], tree: Any, path: Pa
         else:
             vars(result)[key] = child
     return result
-
-
-def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """The model inside what `torch.compile` returns."""
-    return module._modules.get("_orig_mod") or module
-
-
-def submodules(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """`model` and every module in it, breadth first. Several times quicker than `modules()`, which also makes names."""
-    found: list[Any] = [model]
-    seen = {model, None}
-    for module in found:
-        if children := module._modules:
-            for child in children.values():
-                if child not in seen:
-                    seen.add(child)
-                    found.append(child)
-    return found
 
 
 @functools.cache

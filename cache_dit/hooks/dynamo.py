@@ -1,16 +1,16 @@
 """Keep torch.compile out of our own code, carry a user's compile settings over to blocks, and give it ours."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 from cache_dit.models import internals
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+_Setting = tuple[object, str, object]  # a config of torch's, a flag and its value
+_MOST_GRAPHS = 64 if internals.TWINS_SHARE_GRAPHS else 4096  # of a kind of block; each new shape of LoRA needs one
 
 
 def untraced(method: Callable[..., object]) -> Callable[..., object]:
@@ -20,7 +20,8 @@ def untraced(method: Callable[..., object]) -> Callable[..., object]:
         callback = internals.set_eval_frame(None)
         counting = bool(callback) and internals.swap_graph_count(-1) >= 0  # a skipped call runs no graph
         try:
-            return method(self, functools.partial(_resumed, callback) if callback else None, args, kwargs)
+            outer = _for_each_block(functools.partial(_resumed, callback)) if callback else None
+            return method(self, outer, args, kwargs)
         finally:
             if counting:
                 internals.swap_graph_count(1)
@@ -49,34 +50,49 @@ def _resumed(callback: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 def compiler_of(compiled: Callable[..., object]) -> Compiler | None:
     """The compiler, with its backend and options, that made this result of `torch.compile`."""
     context = inspect.getclosurevars(compiled).nonlocals.get("self") if inspect.isfunction(compiled) else None
-    return context if internals.is_compiler(context) else None
-
-
-@functools.cache
-def _config(name: str) -> ModuleType:
-    return importlib.import_module(internals.COMPILER_CONFIGS[name])
+    return _for_each_block(context) if internals.is_compiler(context) else None
 
 
 def uses_cuda_graphs() -> bool:
     """Whether Inductor's global settings ask for CUDA graphs."""
-    return bool(_config("inductor").triton.cudagraphs)
+    return bool(internals.compiler_config("inductor").triton.cudagraphs)
 
 
 @contextmanager
 def block_settings(fullgraph: bool, quantized: bool) -> Iterator[None]:
     """The settings under which a block is compiled and run. torch has them only as global flags."""
-    dynamo = _config("dynamo")
-    settings: list[tuple[object, str, object]] = [
-        (dynamo, "skip_nnmodule_hook_guards", False),  # or a hook on one block is lost in the graph of its twins
-        (dynamo, "cache_size_limit", max(dynamo.cache_size_limit, 64)),  # each new shape of LoRA needs a graph
-        (_config("shapes"), "use_duck_shape", False),  # sizes equal by chance
+    settings: list[_Setting] = [
+        # Or a hook on one block is lost in the graph of its twins.
+        (internals.compiler_config("dynamo"), "skip_nnmodule_hook_guards", False),
+        (internals.compiler_config("shapes"), "use_duck_shape", False),  # sizes equal by chance
+        *_limits(),
     ]
     if quantized:  # torchao recommends these for its kernels
-        inductor = _config("inductor")
+        inductor = internals.compiler_config("inductor")
         settings += [(inductor, f"coordinate_descent_{name}", True) for name in ("tuning", "check_all_directions")]
-    # Older releases share the flags between threads. Only the thread that changed one puts it back.
-    changes = [(owner, name, old, new) for owner, name, new in settings if (old := getattr(owner, name)) != new]
     count = internals.swap_graph_count(1 if fullgraph else -1)  # where compilation is disabled, no graph is no error
+    try:
+        with _applied(settings):
+            yield
+    finally:
+        internals.swap_graph_count(count)
+
+
+def _for_each_block(compiler: Compiler) -> Compiler:
+    """A user's compiler, able to take the blocks one by one where each needs a graph of its own."""
+    return compiler if internals.TWINS_SHARE_GRAPHS else lambda function: _applied(_limits())(compiler(function))
+
+
+def _limits() -> list[_Setting]:
+    dynamo = internals.compiler_config("dynamo")
+    names = ("cache_size_limit", "accumulated_cache_size_limit")
+    return [(dynamo, name, max(getattr(dynamo, name), _MOST_GRAPHS)) for name in names]
+
+
+@contextmanager
+def _applied(settings: list[_Setting]) -> Iterator[None]:
+    """Older releases share the flags between threads. Only the thread that changed one puts it back."""
+    changes = [(owner, name, old, new) for owner, name, new in settings if (old := getattr(owner, name)) != new]
     try:
         for owner, name, _, new in changes:
             setattr(owner, name, new)
@@ -84,4 +100,3 @@ def block_settings(fullgraph: bool, quantized: bool) -> Iterator[None]:
     finally:
         for owner, name, old, _ in changes:
             setattr(owner, name, old)
-        internals.swap_graph_count(count)

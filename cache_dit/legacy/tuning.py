@@ -4,6 +4,7 @@ import torch
 
 from cache_dit import optimize
 from cache_dit.legacy.adapter import BlockAdapter, targets
+from cache_dit.models import internals
 
 
 def set_compile_configs(
@@ -22,9 +23,7 @@ def set_compile_configs(
     **kwargs: object,
 ) -> None:
     """Set torch's global compiler options as cache-dit does. It compiles nothing, and the caches do not need it."""
-    from torch._dynamo import config as dynamo  # slow to load
-    from torch._inductor import config as inductor
-
+    dynamo, inductor = internals.compiler_config("dynamo"), internals.compiler_config("inductor")
     _set(
         dynamo,
         cache_size_limit=1024,

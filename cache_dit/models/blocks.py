@@ -50,7 +50,8 @@ def blocks_at(model: nn.Module, path: str) -> list[nn.Module]:
 
 
 def _size(block: nn.Module) -> int:
-    return sum(p.numel() for part in trees.submodules(block) for p in part._parameters.values() if p is not None)
+    weights = (p for part in trees.submodules(block) for p in internals.weight_table(part).values())
+    return sum(p.numel() for p in weights if p is not None)
 
 
 def _lists(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, list[nn.Module]]]:
@@ -67,5 +68,5 @@ def _lists(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, list[nn.M
 
 def _is_block(module: nn.Module) -> bool:
     return type(trees.unwrapped(module)).forward is not nn.Module.forward and any(
-        child is not None for child in module._modules.values()
+        child is not None for child in internals.child_table(module).values()
     )

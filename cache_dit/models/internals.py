@@ -1,11 +1,13 @@
 """Every private name of torch and diffusers that we use, but the resolver that `compat` patches. `nox` tests them."""
 
 import functools
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,6 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.attention import SDPBackend
 
-from cache_dit import trees
 from cache_dit.logger import init_logger
 from cache_dit.models.protocols import Pipeline, Scheduler
 
@@ -33,6 +34,24 @@ def _of_torch(path: str, default: object) -> Any:
         return default
 
 
+def unwrapped(module: Module) -> Module:
+    """The model inside what `torch.compile` returns."""
+    return module._modules.get("_orig_mod") or module
+
+
+def submodules(model: Module) -> list[Module]:
+    """`model` and every module in it, breadth first. Several times quicker than `modules()`, which also makes names."""
+    found: list[Any] = [model]
+    seen = {model, None}
+    for module in found:
+        if children := module._modules:
+            for child in children.values():
+                if child not in seen:
+                    seen.add(child)
+                    found.append(child)
+    return found
+
+
 def diffusers_hooks(module: Module) -> dict[str, Any]:
     """The hooks in this module's own `HookRegistry`, by name."""
     registry = vars(module).get("_diffusers_hook")
@@ -41,7 +60,7 @@ def diffusers_hooks(module: Module) -> dict[str, Any]:
 
 def hooked_parts(model: Module) -> list[Module]:
     """The modules in `model` that have a `HookRegistry`."""
-    return [part for part in trees.submodules(model) if "_diffusers_hook" in part.__dict__]
+    return [part for part in submodules(model) if "_diffusers_hook" in part.__dict__]
 
 
 def has_accelerate_hooks(model: Module) -> bool:
@@ -57,7 +76,7 @@ def stateful_hooks(model: Module) -> list[type]:
 
 def diffusers_cache(model: Module) -> str | None:
     """The name of diffusers' own cache on `model`, if it has one. Its only stateful hooks are its caches."""
-    if config := getattr(trees.unwrapped(model), "_cache_config", None):
+    if config := getattr(unwrapped(model), "_cache_config", None):
         return type(config).__name__
     return next((cls.__name__ for cls in stateful_hooks(model) if cls.__module__.startswith("diffusers.")), None)
 
@@ -298,11 +317,19 @@ _SET_EVAL_FRAME = "_C._dynamo.eval_frame.set_eval_frame"  # swaps the callback t
 set_eval_frame = _of_torch(_SET_EVAL_FRAME, lambda callback: None)
 # Where torch has this counter, fullgraph=True raises if a call runs no graph. -1 is off.
 swap_graph_count = _of_torch("_C._dynamo.eval_frame.set_fullgraph_compiled_frame_count", lambda count: -1)
-COMPILER_CONFIGS = {
+TWINS_SHARE_GRAPHS = (
+    torch.__version__ >= "2.8"
+)  # before, a graph fits only the attention processor that it was made for
+_COMPILER_CONFIGS = {
     "dynamo": "torch._dynamo.config",
     "inductor": "torch._inductor.config",
     "shapes": "torch.fx.experimental._config",
 }
+
+
+@functools.cache
+def compiler_config(name: str) -> ModuleType:
+    return importlib.import_module(_COMPILER_CONFIGS[name])
 
 
 def never_trace(function: Callable[..., object]) -> None:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from cache_dit.trees import unwrapped
+from cache_dit.models.internals import child_table, unwrapped
 
 _INDEX = re.compile(r"-?[0-9]+")
 _SLICE = re.compile(r"(-?[0-9]+)?:(-?[0-9]+)?(?::(-?0*[1-9][0-9]*)?)?")
@@ -49,10 +49,10 @@ def dict_values(module: nn.Module) -> Iterator[nn.Module]:
 
 def _select(parent: nn.Module, part: str) -> list[tuple[str, nn.Module | None]] | None:
     """The named children that one part picks, or None if the part is wrong here."""
-    if parent._modules.get(part) is not None:  # first, because a key may look like a slice or a pattern
-        return [(part, parent._modules[part])]
+    if child_table(parent).get(part) is not None:  # first, because a key may look like a slice or a pattern
+        return [(part, child_table(parent)[part])]
     parent = unwrapped(parent)
-    children = list(parent._modules.items())
+    children = list(child_table(parent).items())
     if isinstance(parent, nn.ModuleList | nn.Sequential):
         if _INDEX.fullmatch(part):
             in_range = -len(children) <= int(part) < len(children)
@@ -68,7 +68,7 @@ def _select(parent: nn.Module, part: str) -> list[tuple[str, nn.Module | None]] 
 
 def _why_not(parent: nn.Module, part: str, where: str) -> str:
     parent = unwrapped(parent)
-    names = [name for name, child in parent._modules.items() if child is not None]
+    names = [name for name, child in child_table(parent).items() if child is not None]
     numbered = len(names) > 2 and names == [str(i) for i in range(len(names))]
     children = f"0 to {names[-1]}" if numbered else ", ".join(names)
     if hasattr(parent, part):

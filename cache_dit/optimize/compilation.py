@@ -83,6 +83,12 @@ class BlockCompiler:
     def run(self, module: Module, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """Run `module` as one graph; failing that, in pieces; failing that, eagerly."""
         parts, kind, failure = trees.submodules(module), type(module), None
+        if not internals.TWINS_SHARE_GRAPHS and len(self.graphs) > 1:
+            self.notes.warn_once(
+                "compiled_one_by_one",
+                f"torch {torch.__version__} compiles each of the {len(self.graphs)} blocks anew, so a first call is"
+                " slow. torch 2.8 and later compile each kind of block once.",
+            )
         lora.pass_scales_as_tensors(parts, (args, kwargs))
         level = max(self.levels.get(kind, _WHOLE), self._first_level(module, parts))
         while level != _EAGER:

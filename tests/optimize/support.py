@@ -4,6 +4,7 @@ import accelerate
 import torch
 
 from benchmarks.models import reference
+from cache_dit.models import internals
 from tests.support.cases import load
 
 CPU = torch.device("cpu")
@@ -13,6 +14,8 @@ LAYOUTS = {
     "cfg": {"cfg_size": 2},
     "shard_weights": {"ulysses_size": 2, "shard_weights": True},
 }
+OLD_TORCH = "compiled_one_by_one"  # the note of all that is compiled before torch 2.8
+BACKENDS_BREAK_GRAPHS = torch.__version__ < "2.7"  # it cannot trace diffusers' look-up of a chosen attention backend
 OFFLOADS = {
     "model": lambda pipe: pipe.enable_model_cpu_offload(device="cpu"),
     "sequential": lambda pipe: [accelerate.cpu_offload(model, CPU) for model in (pipe.transformer, pipe.vae)],
@@ -36,6 +39,11 @@ class Graphs:
             return graph(*args)
 
         return run
+
+
+def graphs_for(twins):
+    """How many graphs so many blocks of one kind need."""
+    return 1 if internals.TWINS_SHARE_GRAPHS else twins
 
 
 def short(name="flux"):
@@ -68,7 +76,7 @@ def load_lora(pipe, name="style", seed=0):
 
 
 def codes(caplog):
-    return [record.reason for record in caplog.records if hasattr(record, "reason")]
+    return [record.reason for record in caplog.records if getattr(record, "reason", OLD_TORCH) != OLD_TORCH]
 
 
 def close(a, b, tolerance=1e-4):

@@ -9,7 +9,7 @@ from benchmarks.models import reference
 from cache_dit import optimize
 from cache_dit.models import internals
 from cache_dit.optimize import kernels
-from tests.optimize.support import Graphs, close, codes, picture, short
+from tests.optimize.support import BACKENDS_BREAK_GRAPHS, Graphs, close, codes, graphs_for, picture, short
 
 pytestmark = pytest.mark.skipif(not kernels.table(), reason="this diffusers has no attention backends")
 
@@ -84,7 +84,7 @@ def test_auto_drops_a_backend_that_ignores_masks_when_one_arrives(install):
 
 
 @pytest.mark.slow
-def test_auto_chooses_before_anything_is_compiled_or_cached(monkeypatch):
+def test_auto_chooses_before_anything_is_compiled_or_cached(monkeypatch, caplog):
     monkeypatch.setattr(kernels.AttentionSample, "seconds", lambda _, name, __: 1 + (name != "_native_math"))
     pipe, graphs = cache_dit.enable_cache(short(), speedup=2), Graphs()
     del pipe.transformer.transformer_blocks[:]
@@ -92,7 +92,8 @@ def test_auto_chooses_before_anything_is_compiled_or_cached(monkeypatch):
     optimize.prepare(pipe, attention_backend="auto", compile=graphs.options)()
     first = picture(pipe, 8)
     assert close(first, expected) and torch.equal(picture(pipe, 8), first)
-    assert backends(pipe) == {"_native_math"} and graphs.made == 1
+    assert backends(pipe) == {"_native_math"} and codes(caplog) == ["not_compiled"] * BACKENDS_BREAK_GRAPHS
+    assert graphs.made > 1 if BACKENDS_BREAK_GRAPHS else graphs.made == graphs_for(2)
 
 
 def test_auto_on_the_real_kernels_leaves_the_picture_and_the_seed(caplog):

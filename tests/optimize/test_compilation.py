@@ -10,8 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import cache_dit
 from cache_dit import hooks, optimize
+from cache_dit.logger import Notes
 from cache_dit.optimize import compilation
-from tests.optimize.support import OFFLOADS, Graphs, close, codes, load_lora, picture, short
+from tests.optimize.support import OFFLOADS, OLD_TORCH, Graphs, close, codes, graphs_for, load_lora, picture, short
 from tests.support.cases import build
 from tests.workflows import scenes
 
@@ -36,13 +37,14 @@ def flags():
 def test_a_graph_for_each_kind_and_one_more_for_all_other_sizes(caplog):
     pipe, eager = short(), short()
     graphs, before = compiled(pipe), flags()
-    assert close(picture(pipe), picture(eager)) and (graphs.made, graphs.runs) == (2, 8)
+    assert close(picture(pipe), picture(eager)) and (graphs.made, graphs.runs) == (2 * graphs_for(2), 8)
     for side in (16, 24, 40, 48, 32):
         assert close(picture(pipe, side=side), picture(eager, side=side))
-    assert graphs.made == 4 and codes(caplog) == [] and flags() == before
+    assert graphs.made == 4 * graphs_for(2) and codes(caplog) == [] and flags() == before
     for speedup in (2, 3):
         results = [picture(cache_dit.enable_cache(each, speedup=speedup), 12) for each in (pipe, eager)]
-        assert close(*results) and graphs.made == 4
+        assert close(*results) and graphs.made == 4 * graphs_for(2)
+    assert list(optimize.notes(pipe).values()) == [OLD_TORCH] * (graphs_for(2) - 1)
 
 
 @slow
@@ -52,15 +54,53 @@ def test_other_models_need_no_code(name, caplog):
     with torch.no_grad():
         expected, graphs = model(**inputs)[0][0], compiled(model)
         assert close(model(**inputs)[0][0], expected)
-    assert graphs.made == 1 and graphs.runs > 1 and codes(caplog) == []
+    assert graphs.made == graphs_for(graphs.runs) and graphs.runs > 1 and codes(caplog) == []
+
+
+@slow
+@pytest.mark.parametrize("way", ["ours", "wrapped", "in place"])
+def test_more_blocks_than_torch_allows_graphs(way, caplog):
+    class Processor:
+        def __call__(self, x):
+            return x + 1
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.processor = Processor()
+
+        def forward(self, x):
+            return self.processor(x)
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x):  # torch.compile wraps its own modules in another way
+            return super().forward(x)
+
+    model, graphs = Model(*(Block() for _ in range(10))), Graphs()
+    handlers = dict.fromkeys(model, lambda call: call())
+    if way == "ours":
+        compilation.install(model, compilation.BlockCompiler(list(model), graphs.options, Notes()))
+    elif way == "wrapped":
+        model = torch.compile(model, fullgraph=True, **graphs.options)
+    else:
+        model.compile(fullgraph=True, **graphs.options)
+    with (
+        torch._dynamo.config.patch(accumulated_cache_size_limit=4),
+        hooks.bypass_graphs(model, handlers),  # these three as under a block cache
+        hooks.scoped(hooks.HookOrder.BLOCKS, handlers),
+        hooks.compile_separately(handlers),
+    ):
+        assert model(torch.zeros(1)) == 10
+    assert (graphs.made, graphs.runs) == (graphs_for(10), 10) and codes(caplog) == []
 
 
 @slow
 def test_two_experts_share_a_graph():
     scene = scenes.wan_two_experts().given(num_inference_steps=4)
+    del scene.pipe.transformer.blocks[2:], scene.pipe.transformer_2.blocks[2:]
     expected, graphs = scene(), compiled(scene.pipe)
     blocks = [*scene.pipe.transformer.blocks, *scene.pipe.transformer_2.blocks]
-    assert close(scene(), expected) and graphs.made == 1 and all(map(hooks.is_compiled, blocks))
+    assert close(scene(), expected) and graphs.made == graphs_for(4) and all(map(hooks.is_compiled, blocks))
 
 
 @slow
@@ -76,7 +116,7 @@ def test_a_later_lora_takes_effect_and_its_scale_costs_no_graph(caplog):
         result, expected = (picture(each, joint_attention_kwargs={"scale": scale}) for each in (pipe, eager))
         assert close(result, expected) and not any(close(result, other) for other in seen)
         seen.append(result)
-    assert graphs.made == 2 and codes(caplog) == []
+    assert graphs.made == 2 * graphs_for(2) and codes(caplog) == []
     scales = copy.deepcopy(pipe.transformer).single_transformer_blocks[0].attn.to_v.scaling
     assert type(scales) is dict and scales == eager.transformer.single_transformer_blocks[0].attn.to_v.scaling
     pipe.unload_lora_weights()
@@ -89,7 +129,7 @@ def test_a_hook_on_one_twin_is_not_lost():
     graphs = compiled(pipe)
     pipe.transformer.transformer_blocks[0].register_forward_pre_hook(lambda _, args: (args[0] * 1, *args[1:]))
     plain = picture(pipe)
-    assert (graphs.made, graphs.runs) == (2, 6)  # the hook's, and the blocks'
+    assert (graphs.made, graphs.runs) == (1 + graphs_for(2), 6)  # the hook's, and the blocks'
     for each in (pipe, eager):
         each.transformer.transformer_blocks[1].ff.register_forward_hook(lambda _, __, output: output * 0)
     assert close(picture(pipe), picture(eager)) and not close(picture(pipe), plain)
@@ -143,7 +183,7 @@ def test_the_block_cache_and_a_model_that_is_compiled_as_a_whole():
     config = cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=2, residual_diff_threshold=0.5)
     pipe, eager = (cache_dit.enable_cache(short("pixart"), config) for _ in range(2))
     graphs = compiled(pipe)
-    assert close(picture(pipe, 8), picture(eager, 8)) and graphs.made == 1 and graphs.runs > 8
+    assert close(picture(pipe, 8), picture(eager, 8)) and graphs.made == graphs_for(2) and graphs.runs > 8
     assert cache_dit.summary(pipe)[-1].cached_steps == cache_dit.summary(eager)[-1].cached_steps != []
     pipe = short("pixart")
     graphs = compiled(pipe)
@@ -172,7 +212,7 @@ def test_temporarily_keeps_its_graphs_and_restores_what_was_on():
         with optimize.temporarily(pipe):
             assert optimize.applied(pipe) == {}
             picture(pipe)
-    assert (inner.made, inner.runs, outer.runs) == (1, 8, 0)
+    assert (inner.made, inner.runs, outer.runs) == (graphs_for(2), 8, 0)
     assert optimize.applied(pipe) == {"compile": {"backend": "Graphs"}}
 
 

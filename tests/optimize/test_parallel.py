@@ -7,7 +7,7 @@ from benchmarks.launch import on_ranks
 from cache_dit import optimize
 from cache_dit.models import internals
 from cache_dit.optimize import kernels
-from tests.optimize.support import LAYOUTS, Graphs, close, picture, short
+from tests.optimize.support import BACKENDS_BREAK_GRAPHS, LAYOUTS, OLD_TORCH, Graphs, close, graphs_for, picture, short
 
 pytestmark = pytest.mark.slow
 
@@ -17,20 +17,20 @@ pytestmark = pytest.mark.slow
 )
 def test_the_picture_is_that_of_one_process(layout, parallel_first):
     pipe = cache_dit.enable_cache(short("wan"), speedup=2)
-    expected = picture(pipe, 6)
+    expected, backend = picture(pipe, 6), None if BACKENDS_BREAK_GRAPHS else "auto"
 
     def work(rank):
         graphs = Graphs()
         changes = [
             lambda: cache_dit.enable_parallelism(pipe, **LAYOUTS[layout]),
-            lambda: cache_dit.enable_cache(pipe, speedup=2, compile=graphs.options, attention_backend="auto"),
+            lambda: cache_dit.enable_cache(pipe, speedup=2, compile=graphs.options, attention_backend=backend),
         ]
         for change in changes if parallel_first else reversed(changes):
             change()
-        assert close(picture(pipe, 6), expected, 1e-3) and optimize.notes(pipe) == {}
+        assert close(picture(pipe, 6), expected, 1e-3) and set(optimize.notes(pipe).values()) <= {OLD_TORCH}
         return graphs.made, graphs.runs
 
-    assert all(1 <= made <= 2 and runs >= 6 for made, runs in on_ranks(2, work))
+    assert all(1 <= made <= 2 * graphs_for(2) and runs >= 6 for made, runs in on_ranks(2, work))
 
 
 def test_ring_refuses_a_backend_that_gives_no_log_sum_exp(monkeypatch):

@@ -5,6 +5,7 @@ import torch
 
 import cache_dit
 from cache_dit import trees
+from tests.optimize.support import graphs_for
 from tests.support.cases import replay, transformer_calls
 from tests.workflows import scenes
 from tests.workflows.support import each_policy, enable, error, notes, policy
@@ -80,7 +81,7 @@ def test_compiled(way, cache_first, name):
     if name == "layers":
         assert backend.graphs == 0 and "set aside" in notes(scene.pipe)
     else:  # the first block gets other strides than the rest
-        assert graphs in ([1, 1], [2, 2]) and backend.runs >= 9 and notes(scene.pipe) == ""
+        assert 1 <= graphs[0] == graphs[1] <= max(2, graphs_for(3)) and backend.runs >= 9 and notes(scene.pipe) == ""
     if cache_first and name != "layers":
         cache_dit.disable_cache(scene.pipe)
         runs = backend.runs
@@ -109,10 +110,11 @@ def test_a_bare_model_compiles(way, name):
         cache_dit.disable_cache(trees.unwrapped(model))
         cache_dit.enable_cache(model, num_inference_steps=8, **settings)
     assert error(outputs(model), expected) < 1e-5 < error(expected, exact)
-    assert backend.graphs <= 2 and backend.runs >= 4
+    assert backend.graphs <= max(2, graphs_for(3)) and backend.runs >= 4
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="accelerate cannot take its hook off this torch's compiled model")
 @pytest.mark.parametrize("offload_first", [True, False])
 def test_a_compiled_model_with_model_offload(offload_first):
     scene, expected = enable(small(), "blocks"), enable(small(), "blocks")()
