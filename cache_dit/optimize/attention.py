@@ -22,6 +22,10 @@ _ALIASES = {"_sdpa_cudnn": "_native_cudnn", "sage3": "sage_blackwell_hub"}  # ca
 _LEAST_GAIN = 1.03  # below which the timer's noise would decide
 
 
+class MissingBackendError(ValueError, RuntimeError):
+    """A backend's package is not installed. That is a bad setting, for which diffusers raises a RuntimeError."""
+
+
 def name_of(setting: object) -> str:
     """diffusers' name for a backend."""
     if not isinstance(setting, str):
@@ -150,7 +154,7 @@ def _check_named(model: Module, name: str) -> None:
     try:
         internals.load_attention_backend(name)
     except RuntimeError as error:
-        raise ValueError(f"attention_backend={name!r} cannot be used: {error}") from None
+        raise MissingBackendError(f"attention_backend={name!r} cannot be used: {error}") from None
     _check_parallelism(model, name)
 
 

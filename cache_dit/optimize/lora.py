@@ -34,9 +34,11 @@ class _Scales(dict):
 
     def refresh(self, device: torch.device) -> None:
         """diffusers sets every scale anew at each step, mostly to the same value, which then costs no kernel."""
-        if self.kept_for != (wanted := (device, *self.items())):
+        # After `enable_lora_hotswap` a scale is a tensor already. It changes in place, so a copy would go stale.
+        numbers = {name: x for name, x in self.items() if not isinstance(x, Tensor)}
+        if self.kept_for != (wanted := (device, numbers)):
             with torch.inference_mode(False):
-                self.kept = {name: torch.full((), float(x), device=device) for name, x in self.items()}
+                self.kept = {name: torch.full((), float(x), device=device) for name, x in numbers.items()}
             self.kept_for = wanted
         self.tensors = self.kept
 

@@ -63,7 +63,7 @@ def picture(pipe, steps=2, side=32, **call):
     return pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, num_inference_steps=steps, **call).images
 
 
-def load_lora(pipe, name="style", seed=0):
+def load_lora(pipe, name="style", seed=0, **options):
     generator = torch.Generator().manual_seed(seed)
     weights = {
         f"transformer.{path}.lora_{part}.weight": 0.1 * torch.randn(shape, generator=generator)
@@ -71,7 +71,7 @@ def load_lora(pipe, name="style", seed=0):
         if path.endswith("to_v")
         for part, shape in (("A", (2, 64)), ("B", (64, 2)))
     }
-    pipe.load_lora_weights(weights, adapter_name=name)
+    pipe.load_lora_weights(weights, adapter_name=name, **options)
     return pipe
 
 

@@ -137,7 +137,12 @@ def test_a_backend_that_the_processors_ignore_says_so(caplog):
 
 @pytest.mark.parametrize(
     ("name", "error", "message"),
-    [("flesh", ValueError, "'flesh'; did you mean 'flash'"), ("_flash_3", ValueError, "_flash_3"), (3, TypeError, "3")],
+    [
+        ("flesh", ValueError, "'flesh'; did you mean 'flash'"),
+        ("_flash_3", ValueError, "_flash_3"),
+        ("_flash_3", RuntimeError, "_flash_3"),  # as diffusers and release 2.1.0 raise
+        (3, TypeError, "3"),
+    ],
 )
 def test_bad_names_are_refused(name, error, message):
     with pytest.raises(error, match=message):

@@ -124,6 +124,23 @@ def test_a_later_lora_takes_effect_and_its_scale_costs_no_graph(caplog):
 
 
 @slow
+def test_a_hot_swapped_lora_and_its_scale_take_effect_at_no_cost():
+    pipe, eager, seen = short(), short(), []
+    for each in (pipe, eager):
+        del each.transformer.transformer_blocks[:]
+        each.enable_lora_hotswap(target_rank=2)
+        load_lora(each)
+    graphs = compiled(pipe)
+    for seed, scale in ((0, 1.0), (0, 0.5), (1, 2.0)):
+        for each in (pipe, eager):
+            load_lora(each, seed=seed, hotswap=True)
+        result, expected = (picture(each, joint_attention_kwargs={"scale": scale}) for each in (pipe, eager))
+        assert close(result, expected) and not any(close(result, other) for other in seen)
+        seen.append(result)
+    assert graphs.made == 1
+
+
+@slow
 def test_a_hook_on_one_twin_is_not_lost():
     pipe, eager = short("pixart"), short("pixart")
     graphs = compiled(pipe)
