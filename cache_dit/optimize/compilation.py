@@ -30,7 +30,7 @@ def options_of(setting: object) -> Options | None:
     checks.known("keyword in compile", setting, list(inspect.signature(torch.compile).parameters)[1:], ValueError)
     try:
         internals.compiled_call(**setting)
-    except (RuntimeError, TypeError, AttributeError) as error:
+    except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
         raise ValueError(f"compile={dict(setting)!r:.80} is refused by torch.compile: {first_line(error)}") from None
     return dict(setting)
 
@@ -154,11 +154,14 @@ def install(model: Module, compiler: BlockCompiler | None) -> None:
 
 def _canonical(x: object) -> object:
     """A graph is made for its inputs' strides, and a first block is given tokens laid out otherwise than its twins."""
-    if type(x) is not Tensor or x.ndim != 3 or not x.is_floating_point() or 0 in x.stride():
+    if type(x) is tuple:  # a list or a dict is left alone, since the block may write into it
+        return tuple(map(_canonical, x))
+    if type(x) is not Tensor:
         return x
-    if x.stride() == (x.shape[1] * x.shape[2], x.shape[2], 1) and x.nbytes == x.untyped_storage().nbytes():
-        return x if x.requires_grad else x.detach()  # a view's base would be guarded too
-    return x.clone(memory_format=torch.contiguous_format)
+    if x.ndim == 3 and x.is_floating_point() and 0 not in x.stride():
+        dense = x.stride() == (x.shape[1] * x.shape[2], x.shape[2], 1) and x.nbytes == x.untyped_storage().nbytes()
+        x = x if dense else x.clone(memory_format=torch.contiguous_format)
+    return x if x.requires_grad else x.detach()  # a view's base would be guarded too, such as one with a single frame
 
 
 def _on_gpu(arguments: object) -> bool:

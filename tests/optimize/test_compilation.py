@@ -9,6 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import cache_dit
+from benchmarks.models import reference
 from cache_dit import hooks, optimize
 from cache_dit.logger import Notes
 from cache_dit.optimize import compilation
@@ -45,6 +46,16 @@ def test_a_graph_for_each_kind_and_one_more_for_all_other_sizes(caplog):
         results = [picture(cache_dit.enable_cache(each, speedup=speedup), 12) for each in (pipe, eager)]
         assert close(*results) and graphs.made == 4 * graphs_for(2)
     assert list(optimize.notes(pipe).values()) == [OLD_TORCH] * (graphs_for(2) - 1)
+
+
+@slow
+def test_a_single_frame_is_one_of_those_sizes():
+    pipe, eager = short("wan"), short("wan")
+    graphs = compiled(pipe)
+    for height, width, frames in ((160, 160, 9), (96, 128, 5), (128, 96, 1), (32, 160, 13)):
+        call = reference.arguments(pipe, 0, 1) | {"height": height, "width": width, "num_frames": frames}
+        assert close(*(each(**call, generator=torch.Generator().manual_seed(0))[0] for each in (pipe, eager)))
+    assert graphs.made == 2
 
 
 @slow
@@ -264,6 +275,7 @@ def test_a_model_is_freed_without_the_collector():
         ("max-autotune", TypeError, "compile must be.*'max-autotune'"),
         ({"mod": "default"}, ValueError, "did you mean 'mode'"),
         ({"mode": "fastest"}, ValueError, "compile=.*fastest"),
+        ({"dynamic": "yes"}, ValueError, "compile=.*yes"),
         ({"backend": "inducter"}, ValueError, "compile=.*inducter"),
     ],
 )
