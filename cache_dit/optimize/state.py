@@ -1,4 +1,4 @@
-"""What is on for each model. It is kept beside the model, so that a copy or a pickle has none of it."""
+"""What is on for each model. It is kept beside the model, so that a copy or a pickle has none of this state."""
 
 import threading
 import weakref
