@@ -1,6 +1,7 @@
 """Keep torch.compile out of our own code, carry a user's compile settings over to blocks, and give it ours."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -70,12 +71,23 @@ def block_settings(fullgraph: bool, quantized: bool) -> Iterator[None]:
     if quantized:  # torchao recommends these for its kernels
         inductor = internals.compiler_config("inductor")
         settings += [(inductor, f"coordinate_descent_{name}", True) for name in ("tuning", "check_all_directions")]
+        dynamo = internals.compiler_config("dynamo")
+        if hasattr(dynamo, "invalidate_compile_context_weakrefs"):  # see `_collect`; by default only for some backends
+            settings.append((dynamo, "invalidate_compile_context_weakrefs", True))
+    callbacks = internals.after_compilation() if quantized else []
+    callbacks.append(_collect)
     count = internals.swap_graph_count(1 if fullgraph else -1)  # where compilation is disabled, no graph is no error
     try:
         with _applied(settings):
             yield
     finally:
         internals.swap_graph_count(count)
+        callbacks.remove(_collect)
+
+
+def _collect(*_: object) -> None:
+    """An abandoned trace keeps weak references to the weights, and offload cannot move a quantised one that has any."""
+    gc.collect()
 
 
 def _for_each_block(compiler: Compiler) -> Compiler:

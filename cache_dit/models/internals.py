@@ -352,6 +352,11 @@ def compiled_call(**options: Any) -> Callable[..., object]:
     return torch.compile(Module._call_impl, **options)
 
 
+def after_compilation() -> list[Callable[..., object]]:
+    """The live list of the functions that are called after each compilation."""
+    return torch._dynamo.callback_handler.end_callbacks
+
+
 def compile_errors() -> tuple[type[Exception], ...]:
     """What a compiled function raises if it cannot be traced or lowered, or has been compiled too often."""
     errors = torch._dynamo.exc

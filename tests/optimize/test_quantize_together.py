@@ -7,7 +7,7 @@ import cache_dit
 from benchmarks.launch import on_ranks
 from benchmarks.models import reference
 from cache_dit import optimize
-from tests.optimize.support import LAYOUTS, Graphs, close, load_lora, picture, short
+from tests.optimize.support import LAYOUTS, OFFLOADS, Graphs, close, load_lora, picture, short
 from tests.support.cases import POLICIES, load
 
 pytest.importorskip("torchao")
@@ -49,6 +49,15 @@ def test_a_lora_the_block_cache_and_a_plan_on_compiled_quantised_blocks():
     for settings in (POLICIES["blocks"], {"cache_config": plan}):
         assert close(*(picture(cache_dit.enable_cache(each, **settings), 8) for each in (pipe, eager)))
     assert graphs.made == 1 and not warnings_of(pipe)
+
+
+@pytest.mark.parametrize("offload", ["model", "group"])
+def test_offload_moves_compiled_quantised_blocks(offload):
+    pipe, graphs = short(), Graphs()
+    del pipe.transformer.transformer_blocks[:]
+    expected = picture(cache_dit.quantize(pipe, "int8_weight_only"))
+    OFFLOADS[offload](cache_dit.enable_cache(pipe, compile=graphs.options))
+    assert all(close(picture(pipe), expected) for _ in range(2)) and graphs.runs >= 8 and not warnings_of(pipe)
 
 
 @pytest.mark.parametrize(("layout", "parallel_first"), [("ring", True), ("cfg", True), ("shard_weights", False)])
