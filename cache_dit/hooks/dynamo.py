@@ -51,7 +51,7 @@ def _resumed(callback: Any, function: Callable[..., Any]) -> Callable[..., Any]:
 def compiler_of(compiled: Callable[..., object]) -> Compiler | None:
     """The compiler, with its backend and options, that made this result of `torch.compile`."""
     context = inspect.getclosurevars(compiled).nonlocals.get("self") if inspect.isfunction(compiled) else None
-    return _for_each_block(context) if internals.is_compiler(context) else None
+    return _for_each_block(context) if context and internals.is_compiler(context) else None
 
 
 def uses_cuda_graphs() -> bool:

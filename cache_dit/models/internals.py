@@ -352,7 +352,7 @@ def compiled_call(**options: Any) -> Callable[..., object]:
     return torch.compile(Module._call_impl, **options)
 
 
-def after_compilation() -> list[Callable[..., object]]:
+def after_compilation() -> list[Callable[[Any], None]]:
     """The live list of the functions that are called after each compilation."""
     return torch._dynamo.callback_handler.end_callbacks
 
