@@ -55,18 +55,18 @@ class PlanForecaster(Forecaster):
         self, step: int, output: torch.Tensor, sample: torch.Tensor, branches: Iterable[torch.Tensor] = ()
     ) -> torch.Tensor:
         if self._profile and not self.has_history and len(self.computed) < self.solver.steps:
-            if not self._profile.guidance:  # runs without guidance say little of one with it
-                added = guidance_of(self.solver, step, split_variance(output, sample)[0], branches)
-                if added is not None and added.any():
-                    self._profile, self.fitted = None, {}
-            if self._profile and not bands.has_grid(output):
+            prediction = split_variance(output, sample)[0]
+            if not self._profile.guidance and guidance_of(self.solver, step, prediction, branches) is not None:
+                self._profile, self.fitted = None, {}  # runs without guidance say little of one with it
+            elif not bands.has_grid(output):
                 self._profile = self._profile.whole()
         return super().observe(step, output, sample, branches)
 
     def _on_host(self, feature: torch.Tensor) -> Array:
         if self._profile is None:
             return super()._on_host(feature)
-        return np.stack(list(map(super()._on_host, bands.split(feature) if self._bands > 1 else [feature])), 1)
+        parts = bands.split(feature) if self._bands > 1 else [feature]
+        return np.stack(list(map(super()._on_host, parts)), 1)
 
     def _new_prior(self, samples: int, size: int, precision: float) -> Prior:
         models = _learnt_models(self._profile, self.solver, self._side) if self._profile else None

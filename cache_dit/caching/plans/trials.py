@@ -1,6 +1,7 @@
 """Calibration's measurements: score cached runs against their uncached recordings, and fit weights to those."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,9 +36,13 @@ class _Rollout(PlanForecaster):
     def __init__(self, uncached: Recording, plan: Plan, pool: Equations | None) -> None:
         solver, profile = uncached.solver, plan.profile if plan.uses_profile else None
         super().__init__(solver, uncached.size, plan.computed, profile, lambda code, text: None, plan.weights)
-        self.uncached, self.pool = uncached, pool
-        self.tracker = ErrorTracker(solver, self._by_band(np.stack(uncached.values, 1)))
+        self.uncached, self.pool, self._planned_profile = uncached, pool, profile
         self.given: dict[int, Array] = {}
+
+    @functools.cached_property
+    def tracker(self) -> ErrorTracker:
+        """Made late, because only the first step shows whether the profile, and so its bands, can be used."""
+        return ErrorTracker(self.solver, self._by_band(np.stack(self.uncached.values, 1)))
 
     def forecast(self, step: int, sample: torch.Tensor) -> torch.Tensor:
         return self._track(step, super().forecast(step, sample), sample)
@@ -63,7 +68,7 @@ class _Rollout(PlanForecaster):
         return parts if self._bands > 1 else parts.sum(0, keepdims=True)
 
     def _weights(self, step: int, end: int) -> Array:
-        if self.pool is not None and self._as_planned(end):
+        if self.pool is not None and self._as_planned(end) and self._profile is self._planned_profile:
             assert self._prior is not None
             features, targets = np.stack(list(map(self._thin, self._features())), 1), self.tracker.targets(step, end)
             sizes = np.square(self.tracker.truth).sum(-1).mean(-1)[:, None, None] + 1e-12  # unit variance, as the prior

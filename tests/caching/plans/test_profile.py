@@ -56,6 +56,13 @@ def test_a_profile_beats_the_dial_at_other_steps_speeds_and_shifts(plan, steps, 
     assert lead(mixture(shift=shift), plan, steps, speedup) > 1.5
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_profile_from_float32_does_no_harm_in_half_precision(plan, guided_plan, dtype):
+    for pipe, its_plan in ((mixture(), plan), (mixture(guidance=4), guided_plan)):
+        pipe.dtype = dtype
+        assert lead(pipe, its_plan, 28, 4) > -1
+
+
 def test_recordings_of_unlike_calls_are_pooled():
     assert lead(mixture(), learnt(mixture(), 16, 70), 28, 4) > 1.5
 
@@ -192,7 +199,22 @@ def test_a_picture_depends_on_neither_batch_mates_nor_earlier_calls(guided_plan,
     assert first_picture(torch.nan).equal(first_picture(1))
 
 
-def test_a_skipped_step_needs_no_data_on_the_host(guided_plan, monkeypatch):
+def test_a_sample_whose_branches_agree_gets_one_picture_alone_and_beside_a_guided_one(plan, monkeypatch):
+    pipe = cache_dit.enable_cache(mixture(guidance=4), plan)
+    tokens, pooled, no_tokens, no_pooled = reference.embeddings(0, 2, torch.device("cpu"))
+
+    def first_picture(mate):
+        prompts = tokens, torch.stack([no_pooled[0], mate]), no_tokens, no_pooled
+        monkeypatch.setattr(reference, "embeddings", lambda *_: prompts)
+        return pipe(0, 16, 2)[0]
+
+    assert first_picture(no_pooled[1]).equal(first_picture(pooled[1]))
+    first_picture(no_pooled[1])  # calibration must cope with such runs too
+    assert not any(cache_dit.calibrate(pipe, lambda pipe: pipe(0, 8, 2), 2, cost=4).weights)
+
+
+@pytest.mark.parametrize("banded", [False, True], ids=["guidance", "bands"])
+def test_a_skipped_step_needs_no_data_on_the_host(plan, guided_plan, banded, monkeypatch):
     forecast, skipped = PlanForecaster.forecast, []
 
     def strict(forecaster, step, sample):
@@ -203,7 +225,9 @@ def test_a_skipped_step_needs_no_data_on_the_host(guided_plan, monkeypatch):
             return forecast(forecaster, step, sample)
 
     monkeypatch.setattr(PlanForecaster, "forecast", strict)
-    assert cache_dit.enable_cache(mixture(guidance=4), guided_plan)(0, 24, 2).isfinite().all()
+    pipe, plan = (mixture(), plan) if banded else (mixture(guidance=4), guided_plan)
+    assert plan.profile.banded == banded
+    assert cache_dit.enable_cache(pipe, plan)(0, 24, 2).isfinite().all()
     assert len(skipped) == 18
 
 
