@@ -153,7 +153,7 @@ class _SchedulerSteps(_Steps):
         if self.decision.skip:
             return self.guidance.choose(loop.answer(run.step, None, sample), output)
         outputs = (history.forecast(run.step) for history in filter(None, self.histories))  # as just recorded
-        answer = loop.answer(run.step, output, sample, (next(iter(trees.tensors(each).values())) for each in outputs))
+        answer = loop.answer(run.step, output, sample, (_part_for(output, each) for each in outputs))
         if scheduler is run.scheduler and run.step in (errors := loop.driver.forecaster.errors):
             self.errors[run.total_steps] = errors[run.step]
         return answer
@@ -254,6 +254,11 @@ class _BareSteps(_Steps):
 def _latents(call: Call) -> list[torch.Tensor]:
     """The first argument that has tensors. Some models take a list of them."""
     return list(next(filter(None, map(trees.tensors, call.arguments.values())), {}).values())
+
+
+def _part_for(guided: torch.Tensor, output: object) -> torch.Tensor:
+    """The tensor of a model's output that became `guided`. LTX-2 returns one for the video and one for the audio."""
+    return min(trees.tensors(output).values(), key=lambda tensor: tensor.shape[1:] != guided.shape[1:])
 
 
 def _kv_cache_tensors(call: Call) -> list[torch.Tensor]:

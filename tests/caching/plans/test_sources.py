@@ -3,6 +3,7 @@
 import pytest
 
 import cache_dit
+from cache_dit.caching.plans import forecaster, recording
 from cache_dit.caching.plans.recording import Recorder
 from tests.support.loops import Field, Pipeline, notes, sample_with
 from tests.workflows.scenes import SCENES
@@ -61,3 +62,18 @@ def test_a_profile_from_pure_noise_serves_a_loop_that_starts_from_a_picture(name
         errors.append((scene() - uncached).norm())
     assert not notes(scene.pipe)
     assert errors[1] < errors[0]
+
+
+@pytest.mark.slow
+def test_the_audios_scheduler_reads_the_audios_guidance(monkeypatch):
+    scene, recorder, matches = SCENES["ltx2_with_audio"](), Recorder(), []
+
+    def watched(solver, step, guided, branches):
+        branches = list(branches)
+        matches.append({branch.shape[1:] for branch in branches} == {guided.shape[1:]})
+        return forecaster.guidance_of(solver, step, guided, branches)
+
+    monkeypatch.setattr(recording, "guidance_of", watched)
+    with recorder.recording(scene.pipe):
+        scene(num_inference_steps=4)
+    assert matches == [True] * 8
