@@ -114,6 +114,8 @@ def test_a_callback_may_edit_a_prompt_in_place(inference):
 def test_other_solvers(how, name):
     loop, edits = Loop(batched=False), {11: (1, "replaced")}
     flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True} if how == "count" else {}
+    if flow.keys() - getattr(diffusers, name)().config.keys():
+        pytest.skip(f"this diffusers' {name} has no flow sigmas")
     loop.scheduler = getattr(diffusers, name)(**flow)
     told = {"scheduler": loop.scheduler} if how == "scheduler" else {"num_inference_steps": STEPS}
     cache_dit.enable_cache(loop.transformer, speedup=3, **told)
