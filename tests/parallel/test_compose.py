@@ -11,7 +11,7 @@ import cache_dit
 from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
 from cache_dit import DBCacheConfig, LayerCacheConfig, ParallelismConfig
-from cache_dit.models import blocks
+from cache_dit.models import blocks, internals
 from tests.parallel import cases
 from tests.support.cases import load
 
@@ -159,7 +159,8 @@ def test_blocks_compile_to_full_graphs(name, backend):
         assert error(model(**inputs), expected) < 1e-5
         first = len(graphs)
         assert error(model(**inputs), expected) < 1e-5
-        assert 0 < first == len(graphs) <= 4 and all("cache_dit.attention" in code for code in graphs)
+        most = 4 if internals.TWINS_SHARE_GRAPHS else len(blocks.find_blocks(model))
+        assert 0 < first == len(graphs) <= most and all("cache_dit.attention" in code for code in graphs)
 
     on_ranks(2, work)
 
@@ -193,6 +194,8 @@ def test_compiled_blocks_with_a_cache(policy):
     expected = reference.generate(pipe, 0, 4)
 
     def work(rank):
+        if not internals.TWINS_SHARE_GRAPHS:  # or torch fails at the ninth block, also without cache_dit
+            torch._dynamo.config.cache_size_limit = 64
         pipe.transformer.compile_repeated_blocks(fullgraph=True, backend="eager")
         assert error(reference.generate(cache_dit.enable_parallelism(pipe), 0, 4), expected) < 1e-4
 

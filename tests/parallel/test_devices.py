@@ -60,10 +60,14 @@ def test_a_rank_of_the_users_group_gets_its_own_gpu_in_every_thread(cuda, curren
         assert pool.submit(worker).result() == expected
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="even fake CUDA tensors need a CUDA build to be indexed")
 @pytest.mark.parametrize("ulysses_size", [4, 2, 1])
 def test_the_exchange_stays_on_the_ranks_gpu(cuda, monkeypatch, ulysses_size):
     """Fake tensors raise wherever two devices meet, or a value is read on the host."""
+    with FakeTensorMode():
+        try:
+            torch.empty(2, device="cuda:0")[0]
+        except RuntimeError:
+            pytest.skip("to index even a fake CUDA tensor, torch needs a CUDA build, and in older releases a driver")
     sent = []
     monkeypatch.setattr(dist, "all_to_all_single", lambda out, x, *_: sent.extend([out, x]))
     monkeypatch.setattr(dist, "batch_isend_irecv", lambda operations: sent.extend(op.tensor for op in operations) or [])

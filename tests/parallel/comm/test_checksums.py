@@ -28,8 +28,9 @@ def nudged(x, index=-1):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.complex64, torch.int8])
 def test_a_checksum_depends_on_every_bit_and_on_their_order_but_not_on_the_layout(dtype):
-    x = (10 * noise(7, 9)).to(dtype)
-    others = [x[[1, 0, *range(2, 7)]], x[:, [1, 0, *range(2, 9)]], *(nudged(x, index) for index in range(63))]
+    values = 10 * noise(7, 9)  # torch 2.6 cannot index float8
+    x, *others = (y.to(dtype) for y in (values, values[[1, 0, *range(2, 7)]], values[:, [1, 0, *range(2, 9)]]))
+    others += [nudged(x, index) for index in range(63)]
     assert len({checksum([each]) for each in (x, *others)}) == 66
     assert checksum([x.T.contiguous().T]) == checksum([x]) and checksum([x[1:]]) == checksum([x[1:].clone()])
     assert checksum([x.flatten()[::2]]) == checksum([x.flatten()[::2].clone()])

@@ -165,6 +165,7 @@ class PinnedProcessor:
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot trace diffusers' look-up of a chosen backend")
 @torch.no_grad()
 def test_compiled_blocks_keep_the_chosen_kernel():
     wan, inputs = cases.built("WanTransformer3DModel", num_layers=1)
