@@ -2,7 +2,7 @@
 
 python -m benchmarks.fidelity.curves --peer /path/to/cache-dit-env/bin/python [MODEL ...]
 
-The picture leads with the stand-ins if `benchmarks.fidelity.stand_ins` has been run before.
+The picture leads with the enlarged models if `benchmarks.fidelity.stand_ins` has been run before.
 """
 
 import argparse
@@ -37,7 +37,11 @@ STYLES = {  # legend, colour, line
     "fewer-steps": ("fewer steps", "#666666", ".--"),
 }
 LINES = STYLES | {"published": ("published schedules", "#c2185b", ".--")}
-STAND_INS = {"flux": "Stand-in for FLUX.1", "wan": "Stand-in for Wan", "mixture": "Held-out stand-in"}
+STAND_INS = {
+    "flux": "Enlarged to FLUX.1's latent",
+    "wan": "Enlarged to a video latent",
+    "mixture": "Enlarged, held out",
+}
 AXES = {"work": "times less work", "time": "times faster, wall-clock"}
 
 

@@ -1,4 +1,4 @@
-"""The dial on the full-size stand-ins, beside published schedules and plain fewer steps.
+"""The dial on small models enlarged to full-size latents, beside published schedules and plain fewer steps.
 
 python -m benchmarks.fidelity.stand_ins [NAME ...]
 """
@@ -91,7 +91,7 @@ def main():
     parser.add_argument("--calibrate", action="store_true", help="also score a plan on flux and wan, from 3x up")
     parser.add_argument("--out", type=Path, default="build/curves", help="where `curves` finds the figures")
     args = parser.parse_args()
-    print("| Stand-in | Computed steps | Fewer steps | Published | The dial | Calibrated |\n" + "|---" * 6 + "|")
+    print("| Enlarged model | Computed steps | Fewer steps | Published | The dial | Calibrated |\n" + "|---" * 6 + "|")
     rows = []
     for name in args.names or enlarged.STAND_INS:
         for row in measure(name, args.seed, getattr(torch, args.dtype), args.calibrate):
