@@ -23,7 +23,7 @@ parser.add_argument("--true-cfg", type=float, help="guide FLUX or Qwen-Image awa
 parser.add_argument("--cfg", type=int, help="2 gives each half of the ranks one guidance branch")
 parser.add_argument("--ulysses", type=int)
 parser.add_argument("--ring", type=int)
-parser.add_argument("--vae", action="store_true", help="share out decoding")
+parser.add_argument("--vae", action="store_true", help="split decoding over the ranks")
 parser.add_argument("--shard-weights", action="store_true", help="for a model that does not fit one GPU")
 parser.add_argument("--speedup", type=float, help="also skip steps")
 parser.add_argument("--check", action="store_true", help="make the picture again in one process, and compare")
