@@ -8,19 +8,18 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
+def docstring(path):
+    return ast.get_docstring(ast.parse(path.read_bytes())) or ""
+
+
 def first_line(path):
-    return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
+    return docstring(path).partition("\n")[0]
 
 
 def scripts():
     """Each benchmark's path, by name. A benchmark is a script whose docstring gives the command that runs it."""
     found = {".".join(path.relative_to(HERE).with_suffix("").parts): path for path in sorted(HERE.rglob("[!_]*.py"))}
-    return {name: path for name, path in found.items() if is_script(name, path)}
-
-
-def is_script(name, path):
-    docstring = ast.get_docstring(ast.parse(path.read_bytes())) or ""
-    return f"benchmarks.{name}" in docstring.replace("/", ".")
+    return {name: path for name, path in found.items() if f"benchmarks.{name}" in docstring(path).replace("/", ".")}
 
 
 def main():
