@@ -19,7 +19,8 @@ from cache_dit.caching.runtime.run import Policy
 from cache_dit.caching.runtime.stats import Summary
 from cache_dit.caching.settings import MODEL_SETTINGS, CacheSettings, without_model_settings
 from cache_dit.caching.steps.dial import Source
-from cache_dit.legacy import adapter, arguments, labels, translate
+from cache_dit.caching.summary import latest_stats
+from cache_dit.legacy import adapter, arguments, translate
 from cache_dit.legacy.adapter import BlockAdapter, FakeDiffusionPipeline
 from cache_dit.legacy.translate import Modifiers
 from cache_dit.logger import Notes, show
@@ -181,7 +182,7 @@ def summary(adapter_or_others: object, details: bool = False, logging: bool = Tr
             f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, ("details", "logging"), 1)
         )
         warnings.warn(f"summary ignores the keyword {name!r}{hint}", stacklevel=2)
-    report = Summary(labels.latest_stats(adapter_or_others))
+    report = Summary(latest_stats(adapter_or_others, _owners(adapter_or_others)))
     if logging:
         show(report)
     return report

@@ -80,6 +80,7 @@ def test_a_plain_cache_never_enters_legacy():
         cache_dit.enable_cache(pipe)
         with cache_dit.override(speedup=2):
             counted(pipe, steps=4)
+        cache_dit.summary(pipe)
         cache_dit.reset(pipe)
         cache_dit.disable_cache(pipe)
     finally:

@@ -35,8 +35,8 @@ def sharding(model):
 
 
 def checksums(model):
+    from cache_dit.models.weights import readable_weights
     from cache_dit.parallel.comm.checksums import checksum, weights_checksum
-    from cache_dit.parallel.inspection import readable_weights
 
     large, known = torch.ones(2**26, dtype=torch.bfloat16), {}
     yield "the checksum of 1 GiB in host memory", 8 * milliseconds(lambda: checksum([large]), 3)

@@ -5,7 +5,6 @@ from types import ModuleType
 from cache_dit.hooks import module, pipeline
 from cache_dit.hooks.call import Call, Handler, HookOrder
 from cache_dit.hooks.module import (
-    MODULE_ATTRIBUTES,
     bypass_graphs,
     compile_separately,
     graph_is_bypassed,
@@ -22,7 +21,6 @@ from cache_dit.models.pipelines import is_pipeline
 from cache_dit.models.protocols import Target
 
 __all__ = [
-    "MODULE_ATTRIBUTES",
     "Call",
     "Handler",
     "HookOrder",

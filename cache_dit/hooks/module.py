@@ -19,8 +19,6 @@ from cache_dit.hooks.call import Call, Handler, HookOrder
 from cache_dit.hooks.scope import Scope
 from cache_dit.models.internals import COMPILED_CALL, child_table, plain_call
 
-MODULE_ATTRIBUTES = {*vars(Module()), COMPILED_CALL, "compile", "__getstate__"}  # those that torch and we set
-
 _Handlers = Mapping[Module, Handler | None]
 _ORDER_COUNT = len(HookOrder)
 _ORDERS_FROM = [tuple(range(first, _ORDER_COUNT)) for first in range(_ORDER_COUNT + 1)]

@@ -1,7 +1,6 @@
 """Hook a model's submodules for one call, so that the block and layer caches can skip them inside its own `forward`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from torch.nn import Module
 
@@ -31,20 +30,14 @@ def call_with_submodule_hooks(
 
 def offloaded_parts(module: Module) -> list[Module]:
     """The parts of `module` whose group-offload hooks other modules count on to load, prefetch or unload."""
-    hooked = [part for part in internals.hooked_parts(module) if _offload_hook(part)]
-    shared = {
-        part for part in hooked if len((group := _offload_hook(part).group).modules) > 1 or group.stream is not None
-    }
+    groups = {part: hook.group for part in internals.hooked_parts(module) if (hook := internals.offload_hook(part))}
+    shared = {part for part, group in groups.items() if len(group.modules) > 1 or group.stream is not None}
     return [part for part in module.modules() if part in shared] if shared else []
 
 
 def run_offload_hooks(parts: Iterable[Module]) -> None:
     """Stand in for the calls of a skipped module's `offloaded_parts`."""
     for part in parts:
-        if hook := _offload_hook(part):
+        if hook := internals.offload_hook(part):
             hook.pre_forward(part)
             hook.post_forward(part, None)
-
-
-def _offload_hook(module: Module) -> Any:
-    return internals.diffusers_hooks(module).get("group_offloading")

@@ -1,33 +1,12 @@
-"""A cache's results in cache-dit's forms: a list of `CacheStats`, and a short label for file names and tables."""
+"""cache-dit's short label for a cache's settings and results, for file names and tables."""
 
-from dataclasses import replace
-
-from cache_dit import optimize, parallel
-from cache_dit.caching import scheduler, session
+from cache_dit.caching import session
 from cache_dit.caching.blocks.config import BasicCacheConfig, CacheType
 from cache_dit.caching.blocks.dbcache import BlockCache
 from cache_dit.caching.runtime.stats import CacheStats
-from cache_dit.caching.samplers import sampler
+from cache_dit.caching.summary import latest_stats
 from cache_dit.legacy import settings
 from cache_dit.legacy.adapter import targets
-from cache_dit.models import pipelines
-
-
-def latest_stats(target: object) -> list[CacheStats]:
-    """The latest run's entries, or one empty entry. An adapter gets none for single stacks."""
-    for wrapper in (sampler, scheduler):
-        if (own := wrapper.latest_stats(target)) is not None:
-            return own or [CacheStats()]
-    entries = []
-    for owner in [] if target is None else targets(target):
-        model = next(iter(pipelines.denoisers(owner).values()))
-        config = parallel.config_of(model) or getattr(model, "_parallelism_config", None)  # a server's own label
-        wanted = [stats for stats in session.latest(owner) if owner is target or not stats.stack]
-        applied, notes = optimize.applied(owner), optimize.notes(owner)
-        for stats in wanted or [CacheStats()] * bool(applied):
-            stats = replace(stats, notes=[*stats.notes, *notes], reasons=[*stats.reasons, *notes.values()])
-            entries.append(replace(stats, parallelism_config=config, optimizations=applied))
-    return entries or [CacheStats()]
 
 
 def strify(adapter_or_others: object) -> str:
@@ -60,7 +39,7 @@ def _stats(source: object) -> CacheStats:
         return source
     if isinstance(source, dict):
         return CacheStats(settings.load_options(source))
-    stats = latest_stats(source)[-1]
+    stats = latest_stats(source, targets(source))[-1]
     if source is None or stats.cache_options:
         return stats
     owner = targets(source)[-1]  # it has not run yet, so the settings are all there is

@@ -63,6 +63,11 @@ def hooked_parts(model: Module) -> list[Module]:
     return [part for part in submodules(model) if "_diffusers_hook" in part.__dict__]
 
 
+def offload_hook(module: Module) -> Any:
+    """The hook of group offload on this module itself, or None."""
+    return diffusers_hooks(module).get("group_offloading")
+
+
 def has_accelerate_hooks(model: Module) -> bool:
     """Whether accelerate moves any part of `model` between devices, as CPU offload and `device_map` do."""
     return any(hasattr(part, "_hf_hook") for part in model.modules())
@@ -282,6 +287,7 @@ def cpu_as_accelerator() -> Iterator[None]:
 
 
 COMPILED_CALL = "_compiled_call_impl"  # what `Module.__call__` tries first; torch leaves it out of copies and pickles
+MODULE_ATTRIBUTES = {*vars(Module()), COMPILED_CALL, "compile", "__getstate__"}  # those that torch and our hooks set
 plain_call = operator.attrgetter("_call_impl")  # of a module: its forward hooks and `forward`, past any compiled graph
 
 

@@ -19,6 +19,11 @@ def denoisers(target: object) -> dict[str, Module]:
     return found
 
 
+def models_of(target: object) -> list[Module]:
+    """The denoisers, each once, and out of any wrapper that `torch.compile` gave them."""
+    return list(dict.fromkeys(map(internals.unwrapped, denoisers(target).values())))
+
+
 def components(pipe: object) -> dict[str, Module]:
     """The modules that a pipeline holds, itself or through its class, in alphabetical order."""
     held = {name: part for owner in (*type(pipe).__mro__[::-1], pipe) for name, part in _attributes(owner).items()}

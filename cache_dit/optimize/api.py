@@ -41,9 +41,9 @@ class _Changes:
             self.compilers = _compilers(target, compilation.options_of(compile))
         if attention_backend is not None:
             name = attention.name_of(attention_backend)
-            self.backends = {model: _backend(model, name) for model in _denoisers(target)}
+            self.backends = {model: _backend(model, name) for model in pipelines.models_of(target)}
         self.jobs = [] if quantize_config is None else quantization.jobs(target, config_of(quantize_config))
-        self.denoisers = _denoisers(target) if self.jobs else []
+        self.denoisers = pipelines.models_of(target) if self.jobs else []
 
     def apply(self) -> None:
         for job in self.jobs:
@@ -105,7 +105,7 @@ def temporarily(
 def applied(target: Target) -> dict[str, Any]:
     """What is on, in plain JSON, under the names of `prepare`'s keywords. "auto" gives its choice once it has one."""
     found: dict[str, Any] = {}
-    for state in map(state_of, reversed(_denoisers(target))):
+    for state in map(state_of, reversed(pipelines.models_of(target))):
         if state.compiler:
             found["compile"] = quantization.plain(state.compiler.options) or True
         if state.backend:
@@ -146,20 +146,16 @@ def available(device: torch.device, dtype: torch.dtype) -> dict[str, str]:
     }
 
 
-def _denoisers(target: Target) -> list[Module]:
-    return list(dict.fromkeys(map(trees.unwrapped, pipelines.denoisers(target).values())))
-
-
 def _models(target: Target) -> list[Module]:
     parts = pipelines.components(target).values() if pipelines.is_pipeline(target) else ()
-    return list(dict.fromkeys([*_denoisers(target), *map(trees.unwrapped, parts)]))
+    return list(dict.fromkeys([*pipelines.models_of(target), *map(trees.unwrapped, parts)]))
 
 
 def _compilers(target: Target, options: compilation.Options | None) -> dict[Module, BlockCompiler | None]:
     if options is None:
         return dict.fromkeys(_models(target))
     found: dict[Module, BlockCompiler | None] = {}
-    for model in _denoisers(target):
+    for model in pipelines.models_of(target):
         found[model] = BlockCompiler(compilation.repeated_blocks(model), options, state_of(model).notes)
     for vae in compilation.image_vaes(target):
         found[vae] = BlockCompiler([vae.get_submodule("decoder")], options, state_of(vae).notes, gpu_only=True)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 
 from cache_dit import checks, hooks, parallel, trees
 from cache_dit.hooks import Call, HookOrder
-from cache_dit.models import conventions, internals
+from cache_dit.models import attention, conventions, internals
 from cache_dit.optimize import compilation, kernels, outliers, trial
 from cache_dit.optimize.kernels import AttentionSample
 from cache_dit.optimize.state import set_check, state_of
@@ -22,19 +22,15 @@ _ALIASES = {"_sdpa_cudnn": "_native_cudnn", "sage3": "sage_blackwell_hub"}  # ca
 _LEAST_GAIN = 1.03  # below which the timer's noise would decide
 
 
-class MissingBackendError(ValueError, RuntimeError):
-    """A backend's package is not installed. That is a bad setting, for which diffusers raises a RuntimeError."""
-
-
 def name_of(setting: object) -> str:
     """diffusers' name for a backend."""
     if not isinstance(setting, str):
         raise TypeError(f"attention_backend must be a name, such as 'auto' or 'flash'; got {setting!r:.80}")
     name = _ALIASES.get(setting.lower(), setting.lower())
     if name not in (AUTO, DEFAULT):
-        if not kernels.table():
+        if not attention.backends():
             raise ValueError(f"attention_backend={setting!r} needs diffusers 0.35 or later")
-        checks.known("attention_backend", [name], [AUTO, *kernels.table()], ValueError)
+        checks.known("attention_backend", [name], [AUTO, *attention.backends()], ValueError)
     return name
 
 
@@ -52,8 +48,7 @@ class BackendChoice:
 
     def put_on(self, model: Module) -> None:
         owners = _blocks(model) if self.asked == AUTO else [model]  # only what is timed is changed
-        found = {id(each): each for owner in owners for each in trial.processors(owner)}.values()
-        able = [each for each in found if hasattr(each, internals.ATTENTION_BACKEND)]
+        able = attention.processors(ModuleList(owners), internals.ATTENTION_BACKEND)
         self.replaced = [(each, vars(each).get(internals.ATTENTION_BACKEND)) for each in able]
         if not able:
             if self.asked not in (AUTO, DEFAULT):
@@ -79,7 +74,7 @@ class BackendChoice:
                     vars(processor)[internals.ATTENTION_BACKEND] = before
 
     def _use(self, name: str) -> None:
-        self.name, self.given = name, kernels.table()[DEFAULT if name == AUTO else name]
+        self.name, self.given = name, attention.backends()[DEFAULT if name == AUTO else name]
         for processor, _ in self.replaced:
             vars(processor)[internals.ATTENTION_BACKEND] = self.given
 
@@ -151,10 +146,7 @@ def _check_named(model: Module, name: str) -> None:
             f"attention_backend={name!r} needs a model of diffusers 0.35 or later;"
             f" this {type(model).__name__} has no set_attention_backend"
         )
-    try:
-        internals.load_attention_backend(name)
-    except RuntimeError as error:
-        raise MissingBackendError(f"attention_backend={name!r} cannot be used: {error}") from None
+    attention.check_installed(name)
     _check_parallelism(model, name)
 
 
@@ -188,6 +180,6 @@ def _candidates(model: Module) -> list[str]:
 
 def _slowest_of_ranks(group: RankGroup, seconds: dict[str, float]) -> dict[str, float]:
     """The ranks must agree. Each gives a time for every backend that diffusers knows, installed there or not."""
-    names = list(kernels.table())
+    names = list(attention.backends())
     mine = torch.tensor([seconds.get(name, math.inf) for name in names], device=group.device)
     return dict(zip(names, group.all_gather(mine).view(-1, len(names)).amax(0).tolist(), strict=True))

@@ -10,18 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cache_dit.models import internals
+from cache_dit.models import attention
+from cache_dit.models.tolerance import allclose
 from cache_dit.optimize import outliers
 
-_DISPATCH = "diffusers.models.attention_dispatch"
 _MOST_SCORES = 2**28  # for the math kernel, which holds one for every query and key
-
-
-def table() -> dict[str, object]:
-    """What an attention processor is given for each backend, by name. Empty before diffusers 0.35."""
-    with suppress(ModuleNotFoundError):
-        importlib.import_module(_DISPATCH)
-    return {getattr(key, "value", key): key for key in internals.attention_backends()}
 
 
 def is_lossy(name: str) -> bool:
@@ -31,10 +24,10 @@ def is_lossy(name: str) -> bool:
 def exact_backends() -> list[str]:
     """Those whose packages are installed, but for any that fetches a kernel from the Hub or has to compile one."""
     found = []
-    for name in table():
+    for name in attention.backends():
         if not is_lossy(name) and "hub" not in name and name != "flex":
-            with suppress(RuntimeError):
-                internals.load_attention_backend(name)
+            with suppress(attention.MissingBackendError):
+                attention.check_installed(name)
                 found.append(name)
     return found
 
@@ -54,10 +47,10 @@ class AttentionSample:
     enable_gqa: bool = False
 
     def run(self, name: str) -> Tensor:
-        dispatch: Any = importlib.import_module(_DISPATCH).dispatch_attention_fn
+        dispatch: Any = importlib.import_module(attention.DISPATCH).dispatch_attention_fn
         q, k, v = (x.transpose(1, 2) for x in (self.query, self.key, self.value))
         options = self.attn_mask, self.dropout_p, self.is_causal, self.scale, self.enable_gqa
-        return dispatch(q, k, v, *options, backend=table()[name]).transpose(1, 2)
+        return dispatch(q, k, v, *options, backend=attention.backends()[name]).transpose(1, 2)
 
     def error(self, name: str) -> float:
         """For a lossy backend: the error of the typical token."""
@@ -75,9 +68,7 @@ class AttentionSample:
             return math.inf
 
     def _agrees(self, name: str) -> bool:
-        error = torch.linalg.vector_norm(self.run(name) - self.expected, dtype=torch.float32)
-        tolerance = max(2 * torch.finfo(self.expected.dtype).eps, 1e-4)
-        return bool(error <= tolerance * torch.linalg.vector_norm(self.expected, dtype=torch.float32))
+        return allclose(self.run(name), self.expected, margin=1 / 4)  # one operation, and not a whole model
 
     def _masked(self) -> "AttentionSample":
         """The same attention with padding among its keys, which some backends refuse and some ignore."""

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from cache_dit.hooks import Call
-from cache_dit.optimize import quant_types, trial
+from cache_dit.models.weights import is_plain
+from cache_dit.optimize import trial
 from cache_dit.optimize.state import set_check, state_of
 
 TOLERANCE = 0.25  # 8 bits err by 0.01 to 0.04 on ordinary values, and 4 bits by up to 0.15
@@ -47,7 +48,7 @@ def check_inputs(names: list[str], call: Call) -> None:
     errors: dict[str, float] = {}
 
     def see(name: str, output: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-        if quant_types.is_quantized(weight) and input.numel() and input.isfinite().all():
+        if not is_plain(weight) and input.numel() and input.isfinite().all():
             x, y = input.reshape(-1, input.shape[-1]), output.reshape(-1, output.shape[-1])
             rows = _spread(len(x), x.device)
             exact = getattr(weight, "original_weight_tensor", weight).dequantize().float()  # torchao 0.17 nests it

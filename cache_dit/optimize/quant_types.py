@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from packaging.version import Version
 from torch import Tensor, nn
 
+from cache_dit.models.weights import is_plain
 from cache_dit.optimize.trial import first_line
 
 _OLDEST_TORCHAO = "0.17"
@@ -101,11 +102,7 @@ def quantized(weight: Tensor, kind: object) -> Tensor:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     library.quantize_(layer, config)
-    return layer.weight if is_quantized(layer.weight) else weight
-
-
-def is_quantized(weight: Tensor) -> bool:
-    return type(weight) not in (Tensor, nn.Parameter)
+    return weight if is_plain(layer.weight) else layer.weight
 
 
 def why_not(kind: object, device: torch.device, dtype: torch.dtype) -> str | None:

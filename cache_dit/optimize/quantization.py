@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from cache_dit import checks, hooks, trees
 from cache_dit.logger import show
-from cache_dit.models import conventions, internals, pipelines
+from cache_dit.models import conventions, internals, pipelines, weights
 from cache_dit.optimize import compilation, outliers, quant_types
 from cache_dit.optimize.config import QuantizeConfig, by_component
 from cache_dit.optimize.quant_types import TYPES, name_of
@@ -127,21 +127,18 @@ def plain(value: object) -> Any:
 
 
 def _check_model(model: Module) -> None:
-    parts = trees.submodules(model)
-    wrappers = [internals.diffusers_hooks(part) for part in parts]
-    groups = [each["group_offloading"].group for each in wrappers if "group_offloading" in each]
     reason = None
     if hooks.attached(model, hooks.HookOrder.WEIGHTS):
         reason = "shard_weights has sharded it. Call disable_parallelism, quantise, and then enable it again"
     elif record := record_of(model):
         reason = f"it is already quantised, as {record}. Load it again first"
-    elif getattr(model, "hf_quantizer", None) or any(map(quant_types.is_quantized, model.parameters())):
+    elif getattr(model, "hf_quantizer", None) or not all(map(weights.is_plain, model.parameters())):
         reason = "its weights are already quantised or sharded. Load it again without that"
     elif any(weight.is_meta for weight in model.parameters()):
         reason = "sequential offload or a device_map has left its weights on the meta device. Quantise first"
-    elif any(group.stream is not None or getattr(group, "offload_to_disk_path", None) for group in groups):
+    elif weights.offloads_to_disk(model) or any(group.stream is not None for group in weights.offload_groups(model)):
         reason = "group offload with a stream or a disk keeps its own copy of each weight. Quantise first"
-    elif any("layerwise_casting" in each for each in wrappers):
+    elif any("layerwise_casting" in internals.diffusers_hooks(part) for part in internals.hooked_parts(model)):
         reason = "layerwise casting already stores its weights in fewer bits. Use one or the other"
     if reason:
         raise ValueError(f"quantize_config cannot quantise this {type(model).__name__}: {reason}")

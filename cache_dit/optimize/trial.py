@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from cache_dit import hooks, trees
 from cache_dit.hooks import Call, Handler, HookOrder
-from cache_dit.models import internals
+from cache_dit.models import attention, internals
 
 
 class SeenEnough(Exception):
@@ -70,7 +70,7 @@ def _copied(arguments: Any) -> Any:
 @contextmanager
 def _leaving_no_trace(model: Module) -> Iterator[None]:
     """Attention processors get their attributes back, since some count their calls."""
-    before = [(processor, dict(vars(processor))) for processor in processors(model)]
+    before = [(processor, dict(vars(processor))) for processor in attention.processors(model)]
     devices = {x.device for x in model.parameters() if x.is_cuda}
     try:
         with torch.no_grad(), torch.random.fork_rng(devices):
@@ -80,11 +80,6 @@ def _leaving_no_trace(model: Module) -> Iterator[None]:
             vars(processor).update(attributes)
             for name in vars(processor).keys() - attributes.keys():
                 del vars(processor)[name]
-
-
-def processors(module: Module) -> list[object]:
-    found = (getattr(part, "processor", None) for part in trees.submodules(module))
-    return [processor for processor in found if hasattr(processor, "__dict__")]
 
 
 def first_line(error: BaseException) -> str:

@@ -5,8 +5,8 @@
 - `vae/` shards a VAE's feature maps along their height;
 - `fsdp` shards the weights.
 
-`api`, `layout`, `components` and `pipeline` put them together. `inspection`, `structure`, `monitor` and `user_code`
-tell them about a model; the last has the rule for users' hooks and processors.
+`api`, `layout`, `components` and `pipeline` put them together. `inspection`, `structure` and `monitor` tell them about
+a model. `context/foreign.py` has the rule for users' hooks and processors.
 """
 
 from cache_dit.parallel.api import (

@@ -14,8 +14,9 @@ from torch.nn import Module
 from cache_dit import hooks, trees
 from cache_dit.hooks import HookOrder
 from cache_dit.logger import init_logger
-from cache_dit.models import blocks, pipelines
+from cache_dit.models import attention, blocks, pipelines
 from cache_dit.models.protocols import Target
+from cache_dit.models.weights import readable_weights
 from cache_dit.parallel import components, inspection
 from cache_dit.parallel.cfg.model import CFGModel
 from cache_dit.parallel.comm import sync
@@ -80,7 +81,7 @@ def prepare(
     if not isinstance(config, ParallelismConfig):
         raise TypeError(f"parallelism_config must be a ParallelismConfig; got {config!r:.80}")
     config._refuse_unsupported()
-    models = inspection.models_of(target)
+    models = pipelines.models_of(target)
     parts = components.choose(target, config)
     group = find_group(mesh, group)
     if group is None or group.size() == 1:
@@ -92,14 +93,14 @@ def prepare(
         parts.check()
         settings = f"{config.strify() or 'no sizes'}, {config.cfg_size}, {config.backend}, {config.attention_backend}"
         used = [*dict.fromkeys([*models, *parts.modules()])]
-        sync.assert_in_sync(ranks, f"{settings} for {inspection.outline(used)}", (), inspection.readable_weights(used))
+        sync.assert_in_sync(ranks, f"{settings} for {inspection.outline(used)}", (), readable_weights(used))
     layout = RankLayout(config, models[0], group, mesh, pipelines.is_pipeline(target))
     handlers = {}
     for model in models:
-        with inspection.attention_backend(model, attention_backend):
+        with attention.using_backend(model, attention_backend):
             handlers[model] = layout.handler(model)
             if attention_backend or config.attention_backend or config.ring_size:  # else the first call tells
-                name = config.attention_backend or inspection.first_backend(model)
+                name = config.attention_backend or attention.backend_of(model)
                 check_attention_backend(model, name, layout.config)
 
     def apply() -> None:
@@ -124,7 +125,7 @@ def disable_parallelism(pipe: Target) -> None:
     After `shard_weights` every rank must call it. The weights then return, whole, to the device that they came from.
     """
     components.restore(pipe)
-    for model in inspection.models_of(pipe):
+    for model in pipelines.models_of(pipe):
         hooks.detach(model, HookOrder.PARALLEL)
         _settings.pop(model, None)
     if pipelines.is_pipeline(pipe):
@@ -134,7 +135,7 @@ def disable_parallelism(pipe: Target) -> None:
 @contextmanager
 def temporarily(target: Target, config: ParallelismConfig) -> Iterator[None]:
     """Inside, the target runs under `config`, on the ranks that it has, if any. Afterwards it is as it was."""
-    before = next(filter(None, map(_settings.get, inspection.models_of(target))), None)
+    before = next(filter(None, map(_settings.get, pipelines.models_of(target))), None)
     prepare(target, config, group=group_of(target))()
     try:
         yield
@@ -147,7 +148,7 @@ def temporarily(target: Target, config: ParallelismConfig) -> Iterator[None]:
 
 def group_of(target: Target) -> ProcessGroup | None:
     """The ranks that share the calls of a pipeline or a model, or None if it runs alone."""
-    handlers = (hooks.attached(model, HookOrder.PARALLEL) for model in inspection.models_of(target))
+    handlers = (hooks.attached(model, HookOrder.PARALLEL) for model in pipelines.models_of(target))
     return next((each.group.process_group for each in handlers if isinstance(each, ParallelModel | CFGModel)), None)
 
 

@@ -8,7 +8,7 @@ from torch.nn import Module
 from cache_dit import trees
 from cache_dit.models import conventions, pipelines
 from cache_dit.models.protocols import Target
-from cache_dit.parallel import fsdp, inspection
+from cache_dit.parallel import fsdp
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.config import ParallelismConfig
 from cache_dit.parallel.vae import model as vae
@@ -40,7 +40,7 @@ class Components:
         if self.denoisers and group.device.type != "cpu" and pipelines.is_pipeline(target):
             for part in pipelines.components(target).values():
                 part.to(group.device)
-        for model in inspection.models_of(target):
+        for model in pipelines.models_of(target):
             _changed[model] = [*map(weakref.ref, self.modules())]
 
 
@@ -48,7 +48,7 @@ def choose(target: Target, config: ParallelismConfig) -> Components:
     """From `vae`, `shard_weights` and `tp_size`, and from cache-dit's `extra_parallel_modules`."""
     held = pipelines.components(target) if pipelines.is_pipeline(target) else {}
     held = {name: trees.unwrapped(part) for name, part in held.items()}
-    chosen, models = Components(), inspection.models_of(target)
+    chosen, models = Components(), pipelines.models_of(target)
 
     def of_kind(kind: str) -> list[Module]:
         found = [part for name, part in held.items() if conventions.matches(kind, name)]
@@ -91,7 +91,7 @@ def choose(target: Target, config: ParallelismConfig) -> Components:
 
 
 def restore(target: Target) -> None:
-    changed = [ref() for model in inspection.models_of(target) for ref in _changed.pop(model, [])]
+    changed = [ref() for model in pipelines.models_of(target) for ref in _changed.pop(model, [])]
     held = pipelines.components(target).values() if pipelines.is_pipeline(target) else [target]
     for part in (*changed, *held):
         if isinstance(part, Module):

@@ -22,9 +22,8 @@ from torch.nn import Module
 from cache_dit import hooks, trees
 from cache_dit.hooks import Call, Handler, HookOrder
 from cache_dit.models import internals
-from cache_dit.parallel import inspection
+from cache_dit.models.weights import is_shard, map_parts, offload_groups, parts
 from cache_dit.parallel.comm import sync
-from cache_dit.parallel.comm.checksums import is_shard, map_parts, parts
 from cache_dit.parallel.comm.group import RankGroup
 
 _LAYERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)  # all that is sharded outside the blocks
@@ -38,7 +37,7 @@ _storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # of the s
 def check(model: Module) -> None:
     """Raises ValueError if the weights cannot be sharded."""
     reason = None
-    if inspection.offload_groups(model) or internals.has_accelerate_hooks(model):
+    if offload_groups(model) or internals.has_accelerate_hooks(model):
         reason = "it is offloaded or spread by a device_map; use one or the other"
     elif hooks.attached(model, HookOrder.WEIGHTS):  # they are sharded now
         return

@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from cache_dit import trees
 from cache_dit.hooks import Call
+from cache_dit.models.weights import offloads_to_disk, readable_weights
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.group import RankGroup
@@ -38,7 +39,7 @@ class ModelMonitor:
             model = trees.unwrapped(call.target)
             before, self.structure = self.structure, Structure(model, self.find_blocks(model))
             self.changed |= before is None or before.kinds != self.structure.kinds
-            self.on_disk = inspection.offloads_to_disk(model)
+            self.on_disk = offloads_to_disk(model)
         return self.structure
 
     def agree(self, group: RankGroup, call: Call, structure: Structure, what: str) -> AnyRank:
@@ -47,9 +48,9 @@ class ModelMonitor:
         before, self.writes = self.writes, structure.writes()
         self.changed |= before != self.writes
         flags = AnyRank.CHANGED * self.changed | AnyRank.FOREIGN * structure.has_foreign_code(model)
-        lora = () if self.on_disk else inspection.readable_weights(structure.lora_samples)
+        lora = () if self.on_disk else readable_weights(structure.lora_samples)
         any_rank = AnyRank(sync.assert_in_sync(group, what + structure.adapters(), inputs, lora, flags))
         if AnyRank.CHANGED in any_rank:
-            sync.assert_in_sync(group, inspection.outline([model]), weights=inspection.readable_weights([model]))
+            sync.assert_in_sync(group, inspection.outline([model]), weights=readable_weights([model]))
         self.changed = False
         return any_rank

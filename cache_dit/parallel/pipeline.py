@@ -10,6 +10,7 @@ from torch.nn import Module
 from cache_dit import hooks, trees
 from cache_dit.hooks import Call, HookOrder
 from cache_dit.models import conventions, pipelines
+from cache_dit.models.weights import readable_weights
 from cache_dit.parallel import fsdp, inspection
 from cache_dit.parallel.cfg.model import CFGModel
 from cache_dit.parallel.comm import sync
@@ -22,7 +23,7 @@ class ParallelPipeline:
         self.known, self.layout, self.group = weakref.WeakSet(models), layout, layout.group
 
     def __call__(self, call: Call) -> object:
-        pipe, models = call.target, inspection.models_of(call.target)
+        pipe, models = call.target, pipelines.models_of(call.target)
         if all(model in self.known and not hooks.attached(model, HookOrder.PARALLEL) for model in models):
             return call()  # disabled on the models themselves, or through another pipeline that shares them
         with self.group.exclusive(), sync.report_errors(self.group):
@@ -32,7 +33,7 @@ class ParallelPipeline:
             latents_only = arguments.get("output_type") == "latent"
             parts = pipelines.components(pipe) if shared.get("prompt") is not None else {}  # else some may lack them
             encoders = [part for name, part in parts.items() if conventions.matches("text_encoder", name)]
-            weights, inputs = inspection.readable_weights(models + encoders), [x for _, x in trees.leaves(shared)]
+            weights, inputs = readable_weights(models + encoders), [x for _, x in trees.leaves(shared)]
             some_do_not_decode = sync.assert_in_sync(self.group, what, (), weights, latents_only, exact=inputs)
             self.group.broadcast_rng_state()
             for model in models:

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from cache_dit import trees
 from cache_dit.models import internals
-from cache_dit.parallel.user_code import attributes, entry_point, foreign_code, is_library_code, with_processor
+from cache_dit.models.user_code import attributes, entry_point, foreign_code, is_library_code, with_processor
 
 SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 Kind = tuple[object, ...]  # equal for blocks that may share a plan

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 import cache_dit
 from benchmarks.models import reference
 from cache_dit import optimize
-from cache_dit.models import internals
+from cache_dit.models import attention, internals
 from cache_dit.optimize import kernels
 from tests.optimize.support import BACKENDS_BREAK_GRAPHS, Graphs, close, codes, graphs_for, picture, short
 
-pytestmark = pytest.mark.skipif(not kernels.table(), reason="this diffusers has no attention backends")
+pytestmark = pytest.mark.skipif(not attention.backends(), reason="this diffusers has no attention backends")
 
 
 def backends(pipe):
@@ -34,7 +34,7 @@ def install(monkeypatch):
             q, k, v = (x.transpose(1, 2) for x in (query, key, value))
             return spoil(F.scaled_dot_product_attention(q, k, v, attn_mask if masks else None).transpose(1, 2))
 
-        monkeypatch.setitem(internals.attention_backends(), kernels.table()[name], kernel)
+        monkeypatch.setitem(internals.attention_backends(), attention.backends()[name], kernel)
         return calls
 
     for name in ("native", "_native_flash", "_native_math"):

@@ -5,7 +5,7 @@ import pytest
 import cache_dit
 from benchmarks.launch import on_ranks
 from cache_dit import optimize
-from cache_dit.models import internals
+from cache_dit.models import attention, internals
 from cache_dit.optimize import kernels
 from tests.optimize.support import BACKENDS_BREAK_GRAPHS, LAYOUTS, OLD_TORCH, Graphs, close, graphs_for, picture, short
 
@@ -35,7 +35,7 @@ def test_the_picture_is_that_of_one_process(layout, parallel_first):
 
 def test_ring_refuses_a_backend_that_gives_no_log_sum_exp(monkeypatch):
     pipe = short()
-    monkeypatch.setitem(internals.attention_backends(), kernels.table()["flex"], lambda query, **_: query)
+    monkeypatch.setitem(internals.attention_backends(), attention.backends()["flex"], lambda query, **_: query)
 
     def work(rank):
         cache_dit.enable_parallelism(pipe, ring_size=2)

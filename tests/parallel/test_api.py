@@ -186,7 +186,7 @@ def test_refusals_leave_the_model_as_it_was():
             enable_parallelism(model, 2, 2)
         with pytest.raises(ValueError, match="UNet2DModel cannot be sharded: it mixes tokens outside attention"):
             enable_parallelism(unet)
-        with pytest.raises(ValueError, match="'sage' attention backend"):
+        with pytest.raises(ValueError, match="attention_backend='sage' cannot be used"):
             cache_dit.enable_cache(model, parallelism_config=ParallelismConfig(ring_size=2, attention_backend="sage"))
         with pytest.raises(ValueError, match="'flex' attention backend"):
             parallel.prepare(model, ParallelismConfig(ring_size=2), attention_backend="flex")

@@ -10,8 +10,7 @@ from torch import nn
 import cache_dit
 from benchmarks.launch import error, on_ranks
 from benchmarks.models import reference
-from cache_dit.parallel import inspection
-from cache_dit.parallel.comm.checksums import parts
+from cache_dit.models.weights import is_quantised, parts
 
 pytestmark = pytest.mark.slow
 
@@ -122,9 +121,9 @@ def held(model):
 def test_quantised_weights_are_compared_and_then_sharded_or_refused(name):
     pipe = reference.load("flux")
     model = pipe.transformer
-    assert not inspection.is_quantised(model)
+    assert not is_quantised(model)
     QUANTISERS[name](model)
-    assert inspection.is_quantised(model)
+    assert is_quantised(model)
     expected, size = reference.generate(pipe, 0, 1), held(model)
     packed = parts(model.single_transformer_blocks[0].attn.to_q.weight)[0].as_subclass(torch.Tensor).detach()
 
@@ -173,7 +172,7 @@ def test_sharded_weights_with_our_quantisation_and_compiled_blocks(compile_first
         with pytest.raises(ValueError, match="shard_weights"):
             quantise()
         cache_dit.disable_parallelism(pipe)
-        assert not inspection.is_quantised(pipe.transformer)
+        assert not is_quantised(pipe.transformer)
         expected, size = reference.generate(quantise(), 0, 1), held(pipe.transformer)
         steps = [
             lambda: cache_dit.enable_parallelism(pipe, shard_weights=True),

@@ -19,10 +19,10 @@ from cache_dit.caching.storage import template
 from cache_dit.hooks import Call, HookOrder
 from cache_dit.hooks.scope import Scope
 from cache_dit.models import blocks
+from cache_dit.models.tolerance import allclose
 
 LONG_SKIP = "its output depends on a middle block other than through the next one"
 SKIP_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)  # a placeholder may cause these
-_TOLERANCE = 1e-3  # relative; a kernel need not give the same bits twice
 _Numbers = dict[tuple[Module, str], float]
 
 
@@ -128,12 +128,6 @@ def _sizes(call: Call) -> list[torch.Tensor]:
 
 
 def _differ(got: object, expected: object) -> bool:
-    ours, theirs = trees.tensors(got), trees.tensors(expected)
-    return ours.keys() != theirs.keys() or not all(_close(ours[path], theirs[path]) for path in ours)
-
-
-def _close(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.shape != b.shape:
-        return False
-    a, b = (t.detach().float().nan_to_num(0, 0, 0) for t in (a, b))
-    return bool((a - b).norm() <= _TOLERANCE * b.norm())
+    """The margin is narrow, since the kernels are the same. Still, they need not give the same bits twice."""
+    ours, theirs = ({path: x.nan_to_num(0, 0, 0) for path, x in trees.tensors(y).items()} for y in (got, expected))
+    return ours.keys() != theirs.keys() or not all(allclose(ours[at], theirs[at], margin=1 / 16) for at in ours)

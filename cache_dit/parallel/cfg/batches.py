@@ -9,8 +9,8 @@ from torch import Tensor
 
 from cache_dit import trees
 from cache_dit.hooks import Call
+from cache_dit.models.tolerance import allclose
 from cache_dit.parallel.cfg.group import CFGGroup
-from cache_dit.parallel.comm.tolerance import allclose
 from cache_dit.parallel.structure import SCALARS
 
 PLAIN = (*SCALARS, enum.Enum)

@@ -12,7 +12,8 @@ from torch.nn import Module
 
 from cache_dit import hooks, ranks, trees
 from cache_dit.hooks import Call, Handler, HookOrder
-from cache_dit.models import conventions, internals
+from cache_dit.models import attention, conventions, internals
+from cache_dit.models.weights import is_quantised
 from cache_dit.parallel import inspection
 from cache_dit.parallel.cfg import batches
 from cache_dit.parallel.cfg.generation import CFGState
@@ -154,7 +155,7 @@ class CFGModel:
         """Make the call on this rank's half."""
         if self.half:
             return self.half(call)
-        with torch.no_grad(), inspection.attention_backend(trees.unwrapped(call.target), self.config.attention_backend):
+        with torch.no_grad(), attention.using_backend(trees.unwrapped(call.target), self.config.attention_backend):
             return call()
 
     def _on_batch(self, call: Call, kind: object, cached: bool) -> object:
@@ -175,7 +176,7 @@ class CFGModel:
         try:
             with self.halves.apart():
                 half = self._on_half(batches.half_of(call, self.halves.index))
-            agrees = batches.agree(half, output, self.halves.index, inspection.is_quantised(call.target))
+            agrees = batches.agree(half, output, self.halves.index, is_quantised(call.target))
         except (AssertionError, LookupError, RuntimeError, ValueError):  # the model cannot take half of this batch
             if self.halves.half.state.lost:
                 raise

@@ -3,8 +3,7 @@
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -12,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from cache_dit.models import internals
+from cache_dit.models.weights import is_shard, parts
 from cache_dit.parallel.comm.shards import unexpanded
 
 _CHUNK = 2**18  # words
@@ -47,31 +47,6 @@ def weights_checksum(weights: list[Tensor], known: dict[int, tuple[int, int]]) -
         samples[x.device, x.dtype].append(x.as_subclass(Tensor).reshape(-1)[::stride])
     joined = (x for found in samples.values() for x in (found if found[0].is_cpu else [torch.cat(found)]))  # one sync
     return checksum([np.array([known[id(x)][1] for x in plain]), *joined])
-
-
-def map_parts(change: Callable[[Tensor], Tensor], weight: Any) -> Tensor:
-    """`change(weight)`, or a quantised weight rebuilt with `change` applied to its integers, scales and so on."""
-    if not _has_parts(weight):
-        return change(weight)
-    names, context = weight.__tensor_flatten__()
-    changed = {name: map_parts(change, getattr(weight, name)) for name in names}
-    return weight.__tensor_unflatten__(changed, context, weight.shape, weight.stride())
-
-
-def parts(weight: Any) -> list[Tensor]:
-    """The tensors that `map_parts` would change."""
-    if _has_parts(weight):
-        return [x for name in weight.__tensor_flatten__()[0] for x in parts(getattr(weight, name))]
-    return [weight]
-
-
-def is_shard(x: Tensor | None) -> bool:
-    """Whether it is a DTensor, which is slow to import."""
-    return hasattr(type(x), "placements")
-
-
-def _has_parts(weight: Tensor) -> bool:
-    return hasattr(weight, "__tensor_flatten__") and not is_shard(weight)
 
 
 def _keyed_sums(data: Tensor) -> Tensor:

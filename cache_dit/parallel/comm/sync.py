@@ -19,10 +19,10 @@ from torch import Tensor
 
 from cache_dit import trees
 from cache_dit.models import internals
+from cache_dit.models.tolerance import allclose, tolerance
 from cache_dit.parallel.comm.checksums import checksum, weights_checksum
 from cache_dit.parallel.comm.errors import RanksLost, Unshardable
 from cache_dit.parallel.comm.group import RankGroup
-from cache_dit.parallel.comm.tolerance import allclose, tolerance
 
 _Tree = TypeVar("_Tree")
 _ERROR_BYTES = 1024

@@ -1,4 +1,9 @@
-"""Run foreign code as in one process. Its block gets sharded tensors of the full shape, and a hook gets plain ones."""
+"""The rule for users' hooks and processors: foreign code sees what it would see in one process.
+
+What torch's and diffusers' own modules compute follows from their settings, so one trial can vouch for a shortcut
+such as running on a plain shard. A user's code may do anything at any step, so it is never studied. Its block gets
+sharded tensors of the full shape, and a hook gets plain ones.
+"""
 
 import functools
 import itertools
@@ -14,8 +19,7 @@ from torch.nn import Module
 
 from cache_dit import hooks, trees
 from cache_dit.hooks import Call, Handler, HookOrder, scope
-from cache_dit.models import conventions
-from cache_dit.parallel import inspection
+from cache_dit.models import attention, conventions
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.checksums import checksum
 from cache_dit.parallel.comm.group import RankGroup
@@ -157,7 +161,7 @@ def _run_hooks(group: RankGroup, call: Call) -> object:
 
     eager = torch.compiler.set_stance("force_eager") if hooks.is_compiled(module) else nullcontext()
     with sync.report_errors(group), eager, intercepted_by(None), scope.setting(_in_hook, True), ExitStack() as restore:
-        restore.enter_context(inspection.set_on([module], "forward", forward))
+        restore.enter_context(attention.set_on([module], "forward", forward))
         output = call.proceed(*args, **kwargs)
         meet((args, kwargs, output))
     for x, full in given if changed or group.writes != writes else ():  # it may have been changed in place

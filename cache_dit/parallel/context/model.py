@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from cache_dit import ranks, trees
 from cache_dit.hooks import Call
-from cache_dit.models import blocks
+from cache_dit.models import attention, blocks
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
 from cache_dit.parallel.comm.errors import refusing
@@ -28,8 +28,8 @@ class ParallelModel:
 
         self.config, self.group, self.monitor = config, group, ModelMonitor(_blocks_if_any)
         self.ours, self.native = ShardedBlocks(group), None
-        with refusing(model), inspection.attention_backend(model, config.attention_backend):
-            inspection.check_backend(config.attention_backend)
+        with refusing(model), attention.using_backend(model, config.attention_backend):
+            attention.check_installed(config.attention_backend or attention.SDPA)
             if config.backend is ParallelismBackend.NATIVE:
                 self.native = NativeBackend(model, config, group, device_mesh)
             else:
@@ -37,12 +37,12 @@ class ParallelModel:
 
     def __call__(self, call: Call) -> object:
         model, group = trees.unwrapped(call.target), self.group
-        attention = inspection.attention_backend(model, self.config.attention_backend)
-        with group.exclusive(), sync.report_errors(group), refusing(model), attention:
+        backend = attention.using_backend(model, self.config.attention_backend)
+        with group.exclusive(), sync.report_errors(group), refusing(model), backend:
             structure, inputs = self.monitor.look(call), trees.tensors(call.arguments).values()
             if any(x.is_cuda and x.get_device() != torch.cuda.current_device() for x in inputs):  # only rank 0 logs
                 warnings.warn("The inputs are not on this rank's own GPU; move the pipeline there.", stacklevel=1)
-            what = f"{inspection.describe_call(model, call.arguments)}, {inspection.first_backend(model)} attention"
+            what = f"{inspection.describe_call(model, call.arguments)}, {attention.backend_of(model)} attention"
             any_rank = self.monitor.agree(group, call, structure, what)
             group.has_foreign_code = AnyRank.FOREIGN in any_rank
             if AnyRank.CHANGED in any_rank:

@@ -15,11 +15,10 @@ from torch.nn import Module
 
 from cache_dit import compat, trees
 from cache_dit.hooks import Call, HookOrder, scoped
-from cache_dit.models import blocks, conventions, internals, registry
-from cache_dit.parallel import inspection
+from cache_dit.models import attention, blocks, conventions, internals, registry
+from cache_dit.models.tolerance import allclose
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.group import RankGroup
-from cache_dit.parallel.comm.tolerance import allclose
 from cache_dit.parallel.config import ParallelismConfig
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class NativeBackend:
         plan = config.cp_plan or registry.lookup(model).cp_plan or internals.cp_plan(model)
         self.main_blocks_only = not plan
         self.plan = plan or _our_plan(model)
-        if not inspection.processors(model, internals.PARALLEL_CONFIG):
+        if not attention.processors(model, internals.PARALLEL_CONFIG):
             raise Unshardable(f"has attention that diffusers cannot shard; {_OURS}")
         self.group, self.checked = group, set[int]()
         self.native = _set_up(model, config, group, device_mesh)
@@ -52,7 +51,7 @@ class NativeBackend:
         tensors = trees.tensors(call.arguments)
         masks = [x.flatten().tolist() for path, x in tensors.items() if conventions.matches("mask", path[0])]
         shapes = [(path, x.shape, x.dtype) for path, x in tensors.items()]
-        key = hash(str((shapes, masks, inspection.first_backend(call.target))))
+        key = hash(str((shapes, masks, attention.backend_of(call.target))))
         if key not in self.checked:
             self.check(call)
             self.checked.add(key)
@@ -74,10 +73,10 @@ class NativeBackend:
         handlers = {module: functools.partial(_with_hooks, hooks) for module, hooks in self.hooks(model).items()}
         root = handlers.pop(model, Call.__call__)
         parts = blocks.find_blocks(model) if self.main_blocks_only else [model]
-        owners = [model, *(found for part in parts for found in inspection.processors(part, internals.PARALLEL_CONFIG))]
+        owners = [model, *(found for part in parts for found in attention.processors(part, internals.PARALLEL_CONFIG))]
         with (
             scoped(HookOrder.PARALLEL, handlers),
-            inspection.set_on(owners, internals.PARALLEL_CONFIG, self.native),
+            attention.set_on(owners, internals.PARALLEL_CONFIG, self.native),
             internals.cpu_as_accelerator(),
         ):
             return root(call)
@@ -133,7 +132,7 @@ def _set_up(
     settings = diffusers.ContextParallelConfig(
         config.ring_size, config.ulysses_size, config.ring_convert_to_fp32, **options
     )
-    owners = [model, *inspection.processors(model, internals.PARALLEL_CONFIG)]
-    with inspection.set_on(owners, internals.PARALLEL_CONFIG, None), internals.cpu_as_accelerator():
+    owners = [model, *attention.processors(model, internals.PARALLEL_CONFIG)]
+    with attention.set_on(owners, internals.PARALLEL_CONFIG, None), internals.cpu_as_accelerator():
         model.enable_parallelism(config=settings, cp_plan={})  # type: ignore[operator]
         return getattr(model, internals.PARALLEL_CONFIG)

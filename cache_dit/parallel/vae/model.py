@@ -18,9 +18,9 @@ from cache_dit import hooks, trees
 from cache_dit.hooks import Call, HookOrder, scope
 from cache_dit.logger import Notes
 from cache_dit.models import conventions, internals
+from cache_dit.models.weights import parts, readable_weights
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm import sync
-from cache_dit.parallel.comm.checksums import parts
 from cache_dit.parallel.comm.errors import refusing
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import Args, Kwargs, gathered
@@ -121,7 +121,7 @@ class _ShardedMethod:
         settings = sorted(item for item in vars(vae).items() if conventions.matches("vae_setting", item[0]))
         call = f"{what} of {inspection.describe_call(vae, {**dict(enumerate(args)), **kwargs})} with {settings}"
         call += str([*map(settings_of, trees.submodules(vae)[1:])])
-        weights = [x for weight in inspection.readable_weights([vae]) for x in parts(weight)]  # few enough to read
+        weights = [x for weight in readable_weights([vae]) for x in parts(weight)]  # few enough to read
         rounded = [torch.bfloat16] * _one_request.get()  # the denoiser's dtype, at worst
         reason = f"The ranks call {what} with different values or weights"
         try:

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.launch import error, on_ranks
+from cache_dit.models.tolerance import allclose
 from cache_dit.parallel.comm.group import RankGroup
 from cache_dit.parallel.comm.sharded_tensor import RULES, gathered, sharded
 from cache_dit.parallel.comm.shards import Split
-from cache_dit.parallel.comm.tolerance import allclose
 
 TABLE, WEIGHT = torch.linspace(-1, 1, 9 * 8).view(9, 8).sin(), torch.linspace(0, 9, 64).view(8, 8).cos()
 

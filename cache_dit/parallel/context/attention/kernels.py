@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from cache_dit.models import internals
+from cache_dit.models.attention import SDPA, TORCH_BACKENDS
+from cache_dit.models.tolerance import allclose
 from cache_dit.parallel.comm.errors import Unshardable
-from cache_dit.parallel.comm.tolerance import allclose
-from cache_dit.parallel.inspection import SDPA, TORCH_BACKENDS
 
 # Of a log-sum-exp: batch, heads and queries. Kernels for packed sequences use the last.
 _LAYOUTS = ("bhq", "bqh", "hbq")

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from cache_dit import trees
 from cache_dit.models import conventions
+from cache_dit.models.tolerance import allclose
 from cache_dit.parallel.comm.errors import Unshardable
 from cache_dit.parallel.comm.shards import Layout, Shard, Split
-from cache_dit.parallel.comm.tolerance import allclose
 from cache_dit.parallel.context.attention.intercept import AttentionCall
 from cache_dit.parallel.context.attention.kernels import SDPA
 from cache_dit.parallel.context.planner.plan import AttentionPlan, BlockPlan, MaskForm, Splits, shard_arguments

@@ -7,6 +7,7 @@ from torch.nn import Linear, Module
 
 from cache_dit import trees
 from cache_dit.hooks import Call, HookOrder, scoped
+from cache_dit.models.weights import offload_groups
 from cache_dit.parallel import inspection
 from cache_dit.parallel.comm.sharded_tensor import Kwargs, split_of
 from cache_dit.parallel.context.attention.intercept import intercepted_by
@@ -54,6 +55,6 @@ def _run(call: Call, arguments: trees.Arguments, probe: AttentionProbe) -> objec
 def _onload(block: Module) -> None:
     """Load the offload groups that a run of the block unloads, but that something before it loads or prefetches."""
     parts = set(block.modules())
-    for group in inspection.offload_groups(block):
+    for group in offload_groups(block):
         if group.offload_leader in parts and (group.onload_leader not in parts or not group.onload_self):
             group.onload_()

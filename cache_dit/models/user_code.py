@@ -1,9 +1,4 @@
-"""Tell foreign code from a library's. The rule is that foreign code sees what it would see in one process.
-
-What torch's and diffusers' own modules compute follows from their settings, so one trial can vouch for a shortcut
-such as running on a plain shard. A user's hook, processor or `forward` may do anything at any step. So it is never
-studied: it gets every call, with tensors of the full shape.
-"""
+"""Tell a user's hooks, processors and classes, called foreign code, from those of torch, diffusers and their like."""
 
 import functools
 import inspect
@@ -11,12 +6,11 @@ from types import FunctionType, MethodType
 
 from torch.nn import Module
 
-from cache_dit import hooks
 from cache_dit.models import internals
 
 _LIBRARIES = {"torch", "diffusers", "transformers", "accelerate", "peft", "cache_dit"}
 _LIBRARIES |= {"torchao", "bitsandbytes", "optimum", "sdnq", "modelopt"}
-_BOOKKEEPING = hooks.MODULE_ATTRIBUTES - {"training"} | {internals.ATTENTION_BACKEND, internals.PARALLEL_CONFIG}
+_BOOKKEEPING = internals.MODULE_ATTRIBUTES - {"training"} | {internals.ATTENTION_BACKEND, internals.PARALLEL_CONFIG}
 
 
 def is_library_code(code: object) -> bool:
