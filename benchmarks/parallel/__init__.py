@@ -1,1 +1,1 @@
-"""Time, memory and traffic on several ranks."""
+"""Time and memory on several ranks."""
