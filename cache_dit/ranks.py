@@ -41,6 +41,8 @@ def sharding_of(model: torch.nn.Module, warn_once: Warn) -> AbstractContextManag
     if is_sharded() or not dist.is_available() or not dist.is_initialized() or dist.get_world_size() == 1:
         return nullcontext()
     groups = internals.parallel_groups(model) or list(server_groups())
+    # SGLang leaves one here, and no other mark, when the ranks of its two guidance branches are to decide together.
+    groups += filter(None, [getattr(getattr(model, "_context_manager", None), "_sglang_tp_sp_group", None)])
     if not groups and not getattr(model, "_is_parallelized", False):
         warn_once(
             "unmarked_sharding",

@@ -125,6 +125,23 @@ def test_sglang_replaces_similarity_to_reduce_over_its_own_group():
         assert distances == pytest.approx({"4": 0.1, "5": 0.4, "6": 0.1, "7": 0.4})
 
 
+def test_sglang_decides_once_for_the_ranks_of_both_guidance_branches(caplog):
+    def distances(rank, joint):
+        model = cache_dit.enable_cache(Toy(), eager(residual_diff_threshold=0.9))
+        model._context_manager._sglang_tp_sp_group = joint
+        for step in range(4):
+            model(*inputs(step * (1 + rank)))
+        return cache_dit.summary(model)[-1].residual_diffs
+
+    def work(rank):
+        pair = [dist.new_group(ranks) for ranks in ([0, 1], [2])][rank // 2]  # the third is another replica
+        return distances(rank, pair), caplog.text, distances(rank, None)
+
+    (first, said, alone), (second, _, other), (third, _, replica) = on_ranks(3, work)
+    assert first == second and alone != other and third == pytest.approx(replica)
+    assert "independent replicas" not in said
+
+
 def test_a_model_that_its_caller_sharded_decides_alike_on_every_rank():
     def work(rank):
         model = cache_dit.enable_cache(Toy(), eager(residual_diff_threshold=0.9))
