@@ -30,6 +30,12 @@ def components(pipe: object) -> dict[str, Module]:
     return dict(sorted((name, part) for name, part in held.items() if isinstance(part, Module)))
 
 
+def of_kind(pipe: object, kind: str) -> list[Module]:
+    """The components whose names say that they are a "vae", a "text_encoder" or a "controlnet"."""
+    held = components(pipe) if is_pipeline(pipe) else {}
+    return [internals.unwrapped(part) for name, part in held.items() if conventions.matches(kind, name)]
+
+
 def _attributes(owner: object) -> Mapping[str, object]:
     children = internals.child_table(owner) if isinstance(owner, Module) else {}
     return {**getattr(owner, "__dict__", {}), **children}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch.nn import Module
 
 from cache_dit import trees
-from cache_dit.models import conventions, pipelines
+from cache_dit.models import pipelines
 from cache_dit.models.protocols import Target
 from cache_dit.parallel import fsdp
 from cache_dit.parallel.comm.group import RankGroup
@@ -47,11 +47,10 @@ class Components:
 def choose(target: Target, config: ParallelismConfig) -> Components:
     """From `vae`, `shard_weights` and `tp_size`, and from cache-dit's `extra_parallel_modules`."""
     held = pipelines.components(target) if pipelines.is_pipeline(target) else {}
-    held = {name: trees.unwrapped(part) for name, part in held.items()}
     chosen, models = Components(), pipelines.models_of(target)
 
     def of_kind(kind: str) -> list[Module]:
-        found = [part for name, part in held.items() if conventions.matches(kind, name)]
+        found = pipelines.of_kind(target, kind)
         return found if kind != "vae" else [part for part in found if vae.can_shard(part)] or found  # not one for audio
 
     if config.shard_weights or config.tp_enabled():
@@ -75,7 +74,7 @@ def choose(target: Target, config: ParallelismConfig) -> Components:
             if not parts:
                 chosen.notices.append(f"extra_parallel_modules names a {name}, but {type(target).__name__} has none.")
         elif name in held:
-            parts = [held[name]]
+            parts = [trees.unwrapped(held[name])]
         elif extra is None:  # a component that was not loaded
             parts = []
         else:

@@ -29,11 +29,11 @@ class ParallelPipeline:
         with self.group.exclusive(), sync.report_errors(self.group):
             arguments = trees.by_name(type(pipe).__call__, call.args, call.kwargs)
             shared = {name: value for name, value in arguments.items() if not conventions.matches("per_rank", name)}
-            what = f"{inspection.describe_call(pipe, shared)} with {inspection.outline(models)}"
+            what = f"{inspection.describe_call(pipe, shared | _scheduler(pipe))} with {inspection.outline(models)}"
             latents_only = arguments.get("output_type") == "latent"
-            parts = pipelines.components(pipe) if shared.get("prompt") is not None else {}  # else some may lack them
-            encoders = [part for name, part in parts.items() if conventions.matches("text_encoder", name)]
-            weights, inputs = readable_weights(models + encoders), [x for _, x in trees.leaves(shared)]
+            used = pipelines.of_kind(pipe, "controlnet")
+            used += pipelines.of_kind(pipe, "text_encoder") if shared.get("prompt") is not None else []
+            weights, inputs = readable_weights(models + used), [x for _, x in trees.leaves(shared)]
             some_do_not_decode = sync.assert_in_sync(self.group, what, (), weights, latents_only, exact=inputs)
             self.group.broadcast_rng_state()
             for model in models:
@@ -55,6 +55,13 @@ class ParallelPipeline:
                 output = call.proceed(*call.args, **_with_callbacks_alone(call.kwargs))
             sync.assert_in_sync(self.group, f"finished its call of {type(pipe).__name__}")
             return output
+
+
+def _scheduler(pipe: object) -> dict[str, object]:
+    """Its settings. A small difference in them would pass for rounding in the latents."""
+    config = getattr(scheduler := getattr(pipe, "scheduler", None), "config", None)
+    settings = {name: x for name, x in config.items() if name[0] != "_"} if isinstance(config, dict) else {}
+    return {"scheduler": [type(scheduler).__name__, settings]}
 
 
 def _with_callbacks_alone(kwargs: dict[str, object]) -> dict[str, object]:

@@ -13,6 +13,7 @@ from cache_dit.parallel.comm import checksums, sync
 from cache_dit.parallel.comm.checksums import checksum, weights_checksum
 from cache_dit.parallel.comm.group import RankGroup
 from tests.parallel import cases
+from tests.workflows import scenes
 
 
 def noise(*shape):
@@ -128,6 +129,25 @@ def test_text_encoders_are_compared_only_where_they_are_used():
         pipe.transformer.proj_out.bias[0] += rank
         with pytest.raises(ValueError, match="different values in their weights"):
             pipe(prompt_embeds=tokens, pooled_prompt_embeds=pooled, **call)
+
+    on_ranks(2, work, timeout=30)
+
+
+@pytest.mark.slow
+def test_a_controlnet_and_the_scheduler_are_compared_too():
+    scene = scenes.flux_controlnet().given(num_inference_steps=2)
+
+    def work(rank):
+        pipe = cache_dit.enable_parallelism(scene.pipe)
+        own = pipe.scheduler
+        pipe.scheduler = type(own).from_config(own.config, shift=own.config.shift + 1e-6 * rank)
+        with pytest.raises(ValueError, match="different shapes or settings"):
+            scene()
+        pipe.scheduler = type(own).from_config(own.config) if rank else own
+        scene()
+        pipe.controlnet.x_embedder.bias[0] += 1e-6 * rank
+        with pytest.raises(ValueError, match="different values in their weights"):
+            scene()
 
     on_ranks(2, work, timeout=30)
 
