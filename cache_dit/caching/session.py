@@ -35,6 +35,13 @@ class PipelineSession:
     def __reduce__(self) -> tuple[object, ...]:
         return PipelineSession, (self.policy,)
 
+    def adopt(self, pipe: Target) -> None:
+        """`pipe` is a copy that has come with this session."""
+        _mark(pipe, self)
+        if manager := getattr(self.policy, "manager", None):
+            for model in pipelines.denoisers(pipe).values():
+                expose_manager(model, manager)
+
     def __call__(self, call: Call) -> object:
         pipe, notes = call.target, Notes(self.notes)
         override = overrides.in_force(notes.warn_once)
@@ -107,10 +114,6 @@ def install(target: Target, session: Session | None) -> None:
             before.close()
         hooks.detach(model, HookOrder.STEPS)
         vars(model).pop(_MANAGER, None)
-        if isinstance(vars(model).get("__getstate__"), _Unmarked):
-            del vars(model)["__getstate__"]
-        if session:
-            vars(model).setdefault("__getstate__", _Unmarked(model))
     if isinstance(session, ModelSession):
         session.attach(target)
         if manager := getattr(session.policy, "manager", None):
@@ -118,7 +121,7 @@ def install(target: Target, session: Session | None) -> None:
 
 
 class _Unmarked:
-    """A cached bare model's `__getstate__`. A copy of the model has no cache, so it gets no sign of one either."""
+    """A cached model's `__getstate__`. A copy of the model has no cache, so it gets no sign of one either."""
 
     def __init__(self, model: Module) -> None:
         self.model = weakref.ref(model)
@@ -132,19 +135,25 @@ class _Unmarked:
 
 def _mark(target: Target, session: Session | None) -> None:
     """Set or clear `_is_cached`, which cache-dit's clients read. flux-fast picks its compile mode by it."""
-    marks: list[tuple[Target, bool]] = [(target, session is not None)]
+    _set_mark(target, session is not None)
     for model in map(trees.unwrapped, pipelines.denoisers(target).values()):
         users = _sessions.setdefault(model, weakref.WeakSet())
         if before := session_of(target):
             users.discard(before)
         if session:
             users.add(session)
-        marks.append((model, bool(users)))
-    for part, cached in marks:
-        if cached:
-            vars(part)["_is_cached"] = True
-        else:
-            vars(part).pop("_is_cached", None)
+        _set_mark(model, bool(users))
+
+
+def _set_mark(part: Target, cached: bool) -> None:
+    own = vars(part)
+    own.pop("_is_cached", None)
+    if isinstance(own.get("__getstate__"), _Unmarked):
+        del own["__getstate__"]
+    if cached:
+        own["_is_cached"] = True
+    if cached and isinstance(part, Module) and not pipelines.is_pipeline(part):
+        own.setdefault("__getstate__", _Unmarked(part))
 
 
 def expose_manager(model: Module, manager: object) -> None:

@@ -7,7 +7,6 @@ from enum import IntEnum
 from typing import Any
 
 from cache_dit import trees
-from cache_dit.hooks import scope
 
 
 class HookOrder(IntEnum):
@@ -19,9 +18,6 @@ class HookOrder(IntEnum):
     BLOCKS = 3  # block and layer caches see token shards on both sides
     WEIGHTS = 4  # what is skipped gathers no sharded weights
     USER_HOOKS = 5  # right around a module's own forward hooks, which parallelism gives whole tensors
-
-
-_ORDERS = tuple(HookOrder)
 
 
 @dataclass
@@ -43,22 +39,3 @@ class Call:
 
 
 Handler = Callable[[Call], Any]
-
-
-def chain(
-    target: object, handler_at: Callable[[HookOrder], Handler | None], innermost: Callable[..., object], first: int = 0
-) -> Callable[..., object]:
-    """Wrap `innermost` in the handlers. Each is looked up when the call reaches it, so one can add a later one."""
-
-    def enter(*args: object, **kwargs: object) -> object:
-        outer = scope.open_scopes()
-        try:
-            for order in _ORDERS[first:]:
-                if handler := handler_at(order):
-                    return handler(Call(target, args, kwargs, chain(target, handler_at, innermost, order + 1)))
-            return innermost(*args, **kwargs)
-        except BaseException:
-            scope.unwind(outer)
-            raise
-
-    return enter

@@ -114,6 +114,17 @@ def test_a_copy_of_a_bare_model_shows_no_sign_of_a_cache(policy, duplicate):
     assert vars(model).keys() == vars(Field()).keys()
 
 
+@each_policy
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_a_copy_of_a_pipelines_transformer_is_marked_only_inside_a_copy_of_the_pipeline(policy, duplicate):
+    pipe = cache_dit.enable_cache(Pipeline(), **policy)
+    assert vars(duplicate(pipe.transformer)).keys() == vars(Field()).keys()
+    twin = duplicate(pipe)
+    assert vars(twin.transformer).keys() == vars(pipe.transformer).keys() and twin.transformer._is_cached
+    cache_dit.disable_cache(twin)
+    assert vars(twin.transformer).keys() == vars(Field()).keys() and pipe.transformer._is_cached
+
+
 def test_the_transformer_may_be_a_class_attribute():
     class Shared(Pipeline):
         transformer = Field()
