@@ -107,8 +107,9 @@ def fingerprint(call: Call) -> Fingerprint:
         others = {}
     tensors = trees.tensors(others)
     first = next(iter(tensors), ())
-    time, batch = torch.as_tensor(time), tensors[first].shape[:1] if tensors else None
-    samples = _samples({(): time, **tensors}, {first, ()} if time.shape[:1] == batch else {first})
+    listed = sum(path[:-1] == first[:-1] for path in tensors) if first[1:] else 0  # Wan's own code lists its samples
+    time, batches = torch.as_tensor(time), [(listed,), tensors[first].shape[:1]] if tensors else []
+    samples = _samples({(): time, **tensors}, {first, ()} if time.shape[:1] in batches else {first})
     levels = samples.pop((), _NOTHING)[1]
     latents = samples.pop(first, _NOTHING)
     each = {_level(row) for row in levels if len(row)}

@@ -321,6 +321,18 @@ def test_samples_at_different_timesteps_run_uncached_and_say_what_to_use(name, t
     assert sample(model, 20).equal(sample(cached(POLICIES[name]), 20)) and not notes(model)
 
 
+def test_samples_in_a_list_may_be_at_different_timesteps_too():
+    def serve(model):
+        xs, paces = list(torch.randn(2, 3, 4, 8, generator=torch.Generator().manual_seed(0))), torch.tensor([1, 0.5])
+        for step in range(20):
+            outputs = model(xs, 1000 - 50 * step * paces, TEXTS[0])
+            xs = [x - pace * output / 20 for x, pace, output in zip(xs, paces, outputs, strict=True)]
+        return torch.stack(xs)
+
+    model = cached(POLICIES["steps"], model=Listed)
+    assert serve(model).equal(serve(Listed())) and "wrap_scheduler" in notes(model)
+
+
 @pytest.mark.parametrize("requests", [[(0, 10), (0, 20)], [(0, 20), (5, 20)], [(0, 8), (4, 10), (10, 20)]])
 def test_requests_that_have_shared_a_batch_stay_uncached_while_others_come_and_go(requests):
     def serve(model):
