@@ -22,12 +22,8 @@ class Server:
     """`model(latents, timesteps, *conditioning)` gives a batch's guided output. `settings` go to `wrap_scheduler`."""
 
     def __init__(self, model: Callable[..., torch.Tensor], scheduler: Any, max_batch: int = 8, **settings: Any) -> None:
-        self.model, self.scheduler, self.max_batch, self.settings = (
-            torch.no_grad()(model),
-            scheduler,
-            max_batch,
-            settings,
-        )
+        self.model = torch.no_grad()(model)
+        self.scheduler, self.max_batch, self.settings = scheduler, max_batch, settings
         self.waiting: dict[asyncio.Future[torch.Tensor], Row] = {}
         self.worker: asyncio.Task[None] | None = None
 

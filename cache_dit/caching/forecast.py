@@ -28,16 +28,8 @@ def thinned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten()[:: max(tensor.numel() // _THINNED, 8) | 1].clone()
 
 
-def line_weights(nodes: Sequence[float], at: float) -> list[float]:
-    """Weights on the values at `nodes` that extend the line through the last two, damped, to `at`."""
-    if len(nodes) < 2 or nodes[-1] == nodes[-2]:
-        return [0.0] * (len(nodes) - 1) + [1.0]
-    k = DAMPING * (at - nodes[-1]) / (nodes[-1] - nodes[-2])
-    return [0.0] * (len(nodes) - 2) + [-k, 1 + k]
-
-
 class LinearForecaster:
-    """Extrapolates a tensor's last two values over the step number. `store` holds them, by step."""
+    """Extends the line through a tensor's last two values, damped. `store` holds them, by step."""
 
     def __init__(self, store: MutableMapping[object, torch.Tensor] | None = None) -> None:
         self._store = {} if store is None else store
@@ -50,10 +42,11 @@ class LinearForecaster:
         self._store[step], self._sizes[step] = tensor.detach().clone(), tensor.nbytes
 
     def forecast(self, step: int) -> torch.Tensor:
-        values = [self._store[known] for known in self._sizes]
-        if not values[-1].is_floating_point():
+        steps, values = list(self._sizes), [self._store[known] for known in self._sizes]
+        if len(values) == 1 or not values[-1].is_floating_point():
             return values[-1].clone()
-        return weighted_sum(line_weights(list(self._sizes), step), values).to(values[-1].dtype)
+        k = DAMPING * (step - steps[1]) / (steps[1] - steps[0])
+        return weighted_sum([-k, 1 + k], values).to(values[-1].dtype)
 
     @property
     def nbytes(self) -> int:

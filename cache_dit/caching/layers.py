@@ -83,17 +83,14 @@ class _Stored(OutputForecaster):
         super().__init__(forecaster)
         self.stores = stores
 
-    @property
-    def nbytes(self) -> int:
-        return sum(store.nbytes for store in self.stores)
-
 
 class _Layers(Cache):
+    stores_activations = True
+
     def __init__(self, run: Run, policy: LayerCache) -> None:
         super().__init__(run)
         self.policy = policy
         self.fractions: dict[str, dict[Module, float]] = {}  # of the model's weights, which stand in for its work
-        self.stores_activations = True
 
     def call(self, call: Call, branch: Branch) -> tuple[object, float]:
         if branch.model not in self.fractions:

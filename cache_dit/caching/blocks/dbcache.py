@@ -89,14 +89,13 @@ def _needs_check(model: Module, call: Call, forwards: list[StackForward]) -> boo
 
 
 class _Blocks(Cache):
-    counts_calls = True
+    counts_calls = stores_activations = True
 
     def __init__(self, run: Run, policy: BlockCache) -> None:
         super().__init__(run)
         self.policy = policy
         self.states: dict[str, list[StackState]] = {}
         configs = [policy.config, *(stack.config for stacks in policy.given.values() for stack in stacks)]
-        self.stores_activations = True
         self.separable = all(c.cfg_diff_compute_separate and c.force_refresh_step_hint is None for c in configs)
 
     def call(self, call: Call, branch: Branch) -> tuple[object, float]:

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from cache_dit.caching.steps.schedule import spread
 from cache_dit.caching.steps.solver import Array
 
 WIDEST_GAP = 1.15  # in gaps of the schedule without changes: sooner than exceed it, more steps are computed
@@ -33,12 +34,4 @@ def respaced(computed: frozenset[int], changes: Sequence[int], steps: int) -> fr
         if sum(counts.values()) >= len(computed) and gaps[widest] <= WIDEST_GAP:
             break
         counts[widest] += 1
-    return frozenset(step for (start, end), count in counts.items() for step in _evenly(time, start, end, count))
-
-
-def _evenly(time: Array, start: int, end: int, count: int) -> list[int]:
-    chosen = [start]
-    for left in range(count - 1, 0, -1):
-        ideal = time[chosen[-1]] + (time[end] - time[chosen[-1]]) / (left + 1)
-        chosen.append(max(min(int(abs(time - ideal).argmin()), end - left), chosen[-1] + 1))
-    return chosen
+    return frozenset(step for (a, b), count in counts.items() for step in spread(time, range(a, b), count, b))

@@ -75,12 +75,17 @@ def get_schedule(sigmas: Array, count: int, size: int, spacing: Spacing = DEFAUL
     # Errors made while the composition settles grow the most, so a larger budget goes there first.
     widths *= 1 + (min(count / spacing.warm_up, 2)) ** 2 * side(size) / LARGEST_SIDE * sigmas[1:] ** 10
     times = np.append(0, np.cumsum(widths))
-    chosen = [0]
+    return frozenset(spread(times, range(steps), count, moving, spacing.first, spacing.last))
+
+
+def spread(times: Array, steps: range, count: int, stop: int, first: float = 1, last: float = 1) -> list[int]:
+    """`count` of `steps`, from the first on and before `stop`. Their `times` are even, but for the outer two gaps."""
+    chosen = [steps.start]
     for left in range(count - 1, 0, -1):
-        now, gap = times[chosen[-1]], spacing.first if len(chosen) == 1 else 1
-        ideal = now + (times[-1] - now) * gap / (gap + left - 1 + spacing.last)
-        chosen.append(max(min(int(abs(times - ideal).argmin()), moving - left), chosen[-1] + 1))
-    return frozenset(chosen)
+        now, gap = times[chosen[-1]], first if len(chosen) == 1 else 1
+        ideal = now + (times[steps.stop] - now) * gap / (gap + left - 1 + last)
+        chosen.append(max(min(int(abs(times - ideal).argmin()), stop - left), chosen[-1] + 1))
+    return chosen
 
 
 def with_steps(computed: frozenset[int], steps: Iterable[int]) -> frozenset[int]:
