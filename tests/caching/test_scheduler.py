@@ -89,6 +89,8 @@ def test_img2img_may_start_at_a_timestep_that_comes_twice():
 
     (told, steps), (sliced, same_steps) = result(6), result(None)
     assert told.equal(sliced) and steps == same_steps and len(steps) == 13 // 2
+    pipe = cache_dit.enable_cache(Pipeline(diffusers.FlowMatchHeunDiscreteScheduler()), speedup=2)
+    assert pipe(10, start=6).equal(told)
 
 
 def test_it_passes_for_the_scheduler_and_leaves_that_alone():
@@ -236,9 +238,14 @@ def test_a_loop_that_cannot_be_followed_runs_uncached_and_says_why(order, code):
 @pytest.mark.parametrize(("skip_prk_steps", "start"), [(True, 1), (True, 2), (False, 3), (False, 4)])
 @pytest.mark.parametrize("speedup", [2, 4])
 def test_img2img_may_begin_at_either_of_two_equal_timesteps(skip_prk_steps, start, speedup):
-    scheduler = cache_dit.wrap_scheduler(diffusers.PNDMScheduler(skip_prk_steps=skip_prk_steps), speedup=speedup)
+    pipe = cache_dit.enable_cache(Pipeline(diffusers.PNDMScheduler(skip_prk_steps=skip_prk_steps)), speedup=speedup)
+    scheduler = cache_dit.wrap_scheduler(pipe.scheduler, speedup=speedup)
     scheduler.set_timesteps(20)
-    assert advance(scheduler, noise(), scheduler.timesteps[start:]).isfinite().all()
+    timesteps = scheduler.timesteps[start:]
+    assert advance(scheduler, noise(), timesteps).equal(pipe(20, start=start))
+    assert len(stats(scheduler).computed_steps) == len(timesteps) // speedup
+    scheduler.set_timesteps(20)
+    assert advance(scheduler, noise(), timesteps.clone()).isfinite().all()  # copies do not show which of the two
     assert stats(scheduler).cached_steps if start % 2 else stats(scheduler).reasons == ["unfollowed_loop"]
 
 
@@ -272,11 +279,19 @@ def test_a_plan_gives_the_pipelines_picture():
         assert own(12).equal(cache_dit.enable_cache(pipe, config, **settings)(12)) and not stats(own.scheduler).notes
 
 
-def test_a_plan_for_a_guided_model_gains_without_seeing_its_branches():
+def test_a_plan_for_a_guided_model_gains_alone_and_gives_the_pipelines_picture_with_the_branches():
     pipe = Pipeline(flow())
     exact, plan = pipe(16), cache_dit.calibrate(pipe, lambda pipe: pipe(16, seed=1), speedup=3, cost=4)
     planned, dial = (generate(cache_dit.wrap_scheduler(flow(), config, speedup=3), 16) for config in (plan, None))
     assert error(planned, exact) < error(dial, exact)
+    for steps, form in ((16, list), (22, torch.cat)):
+        scheduler, x = cache_dit.wrap_scheduler(flow(), plan), noise()
+        scheduler.set_timesteps(steps)
+        for t in scheduler.timesteps:
+            both = scheduler.needs_model and [MODEL(x, t.expand(2), text)[0] for text in TEXTS]
+            output, branches = (3 * both[0] - 2 * both[1], form(both)) if both else (None, None)
+            x = scheduler.step(output, t, x, branches=branches).prev_sample
+        assert x.equal(cache_dit.enable_cache(pipe, plan)(steps))
 
 
 def test_it_takes_a_least_count_and_overrides():

@@ -34,7 +34,7 @@ class SchedulerRun(PipelineRun, BareRun):
         if not self.stepped:
             return self.jumps(now)
         index = getattr(self.scheduler, "step_index", None)  # it is ahead if another thread has taken steps
-        if self._rewound(call, self.step + 1) or (index or 0) > self.start + self.step + 1:
+        if self._rewound(call, self.step + 1) or (index or 0) > self.times.start + self.step + 1:
             return True
         if is_sharded_by_caller(call):  # its latents are not read
             return False
@@ -44,7 +44,7 @@ class SchedulerRun(PipelineRun, BareRun):
 
     def _is_next(self, now: Fingerprint) -> bool:
         """Whether the model's time has changed in the same proportion as the scheduler's does at this step."""
-        pair = self._host_timesteps[self.start + self.step :][:2].reshape(-1).tolist()
+        pair = self.times.values[self.times.start + self.step :][:2]
         if len(pair) != 2 or now.time is None or self.time is None:
             return False
         return math.isclose(now.time * pair[0], self.time * pair[1], rel_tol=0.02)

@@ -12,6 +12,7 @@ from cache_dit import hooks, trees
 from cache_dit.caching.runtime.cohorts import BatchRun
 from cache_dit.caching.runtime.conditions import Snapshot
 from cache_dit.caching.runtime.run import Policy
+from cache_dit.caching.runtime.timesteps import Timestep, Timesteps, level
 from cache_dit.caching.runtime.tracker import time_of
 from cache_dit.hooks import Call, Handler, HookOrder
 from cache_dit.logger import Notes
@@ -30,15 +31,14 @@ class PipelineRun(BatchRun):
         self.pipe, self.models = pipe, models
         parts = pipelines.components(pipe)
         self.controlnets = {name: part for name, part in parts.items() if conventions.matches("controlnet", name)}
-        self.start = 0  # where in `scheduler.timesteps` the loop began
+        self.times = Timesteps(None, None)  # the loop's, from its first `scheduler.step` on
         self.stepped = False  # whether the scheduler has taken the current step
         self.step_arguments: trees.Arguments = {}  # of `scheduler.step`, while `cache.step` runs
         self.followed = False  # whether it has taken any
         self._unstepped = 0  # how often the model's timestep has moved without it
-        self._timestep: torch.Tensor | float | None = None  # of its latest step
+        self._timestep: Timestep = None  # of its latest step
         self._timesteps: Any = None
-        self._host_timesteps = torch.empty(0)  # the same, on the host
-        self._times: list[Snapshot] = []  # as the step's first call was given them
+        self._call_times: list[Snapshot] = []  # as the step's first call was given them
         self._unseen_steps = 0  # steps of the scheduler before any call of a model
         self._earlier_timesteps = getattr(self.scheduler, "timesteps", None)  # those of the call before
         super().__init__(policy, notes)
@@ -105,7 +105,7 @@ class PipelineRun(BatchRun):
             self.restart()
             self._timesteps, self.steps = timesteps, None
         if not self.calls and not hasattr(scheduler, "step_index"):
-            self._times = _time_tensors(call)
+            self._call_times = _time_tensors(call)
         if not self.followed:
             self._count_unstepped(call)
 
@@ -116,9 +116,9 @@ class PipelineRun(BatchRun):
     def _rewound(self, call: Call, step: int) -> int:
         """By how many steps the pipeline has gone back since the scheduler's last one, if `step` should be next."""
         if hasattr(self.scheduler, "step_index"):
-            return max(0, self.start + step - int(self.scheduler.step_index or self.start))
+            return max(0, self.times.start + step - int(self.scheduler.step_index or self.times.start))
         times = _time_tensors(call)
-        return int(0 < len(times) == len(self._times) and all(map(Snapshot.same, times, self._times)))
+        return int(0 < len(times) == len(self._call_times) and all(map(Snapshot.same, times, self._call_times)))
 
     def on_step(self, scheduler: Scheduler, arguments: trees.Arguments) -> object:
         """Let the cache replace the model's output, which is the first of the `arguments` to `scheduler.step`."""
@@ -150,42 +150,26 @@ class PipelineRun(BatchRun):
     def _steps_on(self, arguments: trees.Arguments) -> bool:
         """Whether the scheduler takes a further step with no call of the model. One at the same timestep is none."""
         before, now = self._timestep, arguments.get("timestep")
-        return self.stepped and now is not before and _level(now) != _level(before)
+        return self.stepped and now is not before and level(now) != level(before)
 
-    def _locate(self, timestep: torch.Tensor | float | None) -> None:
+    def _locate(self, timestep: Timestep) -> None:
         """Find the loop's range in `scheduler.timesteps`: img2img drops the head, and `denoising_end` the tail."""
-        index = getattr(self.scheduler, "step_index", None)
         if self.steps is None:
-            self._host_timesteps = torch.as_tensor(self.scheduler.timesteps).cpu().double()
-            index = getattr(self.scheduler, "begin_index", None) if index is None else index
-            self.start = self._nearest(timestep) if index is None else int(index)
-            left = len(self._host_timesteps) - self.start
-            self.steps = min(left, internals.num_timesteps(self.pipe) or left)
-        elif index is None and timestep is not None:  # such a scheduler reads the timestep on the host anyway
-            timesteps = self._host_timesteps
-            if not timesteps[self._nearest(timestep)].equal(timesteps[self.start + self.step]):
-                self.fall_back(
-                    "unfollowed_loop", "the pipeline does not go through scheduler.timesteps; keep their order"
-                )
-
-    def _nearest(self, timestep: torch.Tensor | float | None) -> int:
-        if timestep is None:
-            return 0
-        timesteps = self._host_timesteps.reshape(len(self._host_timesteps), -1).amax(1)
-        return int((timesteps - _level(timestep)).abs().argmin())
+            self.times = Timesteps(self.scheduler, timestep)
+            self.steps = min(self.times.left, internals.num_timesteps(self.pipe) or self.times.left)
+            return
+        counts = getattr(self.scheduler, "step_index", None) is not None  # if not, it reads the timestep on the host
+        if not counts and self.times.step_at(timestep, self.step) != self.step:
+            self.fall_back("unfollowed_loop", "the pipeline does not go through scheduler.timesteps; keep their order")
 
     def restart(self) -> None:
         super().restart()
-        self._times = []
+        self._call_times = []
 
-    def boundary_step(self) -> int | None:
-        """The step at which Wan 2.2's second transformer takes over, if this loop has both."""
+    def changes(self) -> list[int]:
+        """The step at which Wan 2.2's second transformer takes over, if the pipeline has one."""
         ratio = getattr(getattr(self.pipe, "config", None), "boundary_ratio", None)
-        if ratio is None or self.steps is None:
-            return None
-        timesteps = self._host_timesteps[self.start : self.start + self.steps]
-        step = int((timesteps >= ratio * self.scheduler.config.num_train_timesteps).sum())
-        return step if 0 < step < self.steps else None
+        return [] if ratio is None else [self.times.step_below(ratio * self.scheduler.config.num_train_timesteps)]
 
     def with_callbacks_hooked(self, kwargs: dict[str, object]) -> dict[str, object]:
         hooked = dict(kwargs)
@@ -221,10 +205,6 @@ def sample_of(arguments: trees.Arguments) -> object:
     if "sample" in arguments:
         return arguments["sample"]
     return next((x for x in list(arguments.values())[1:] if torch.is_tensor(x) and x.ndim > 1), None)
-
-
-def _level(timestep: torch.Tensor | float | None) -> float:
-    return 0.0 if timestep is None else float(torch.as_tensor(timestep).max())
 
 
 def _time_tensors(call: Call) -> list[Snapshot]:

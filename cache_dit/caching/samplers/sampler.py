@@ -5,25 +5,25 @@ import inspect
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import ParamSpec
 
 import torch
 
 from cache_dit import checks, trees
 from cache_dit.caching.plans.plan import Plan
-from cache_dit.caching.plans.sources import overridden, source_of
-from cache_dit.caching.runtime import overrides
-from cache_dit.caching.runtime.stats import CacheStats, Latest, counted
+from cache_dit.caching.runtime.stats import CacheStats, Latest
+from cache_dit.caching.runtime.timesteps import level
 from cache_dit.caching.samplers import probe
 from cache_dit.caching.samplers.changes import changed_steps, respaced
 from cache_dit.caching.steps.dial import Source, plan_key
 from cache_dit.caching.steps.driver import Driver
 from cache_dit.caching.steps.forecaster import sample_size
+from cache_dit.caching.wrapper import WrapperRun, checked_changes, checked_source
 from cache_dit.logger import Notes, init_logger
 
 P = ParamSpec("P")
 Sampler = Callable[..., torch.Tensor]
+_GRADIENTS = "it needs gradients, which a skipped call does not have; if you need none, use torch.no_grad()"
 
 # Each wrapped sampler's latest runs. They are no attribute, since a decorator's `functools.wraps` would copy that.
 _latest: weakref.WeakKeyDictionary[object, Latest] = weakref.WeakKeyDictionary()
@@ -46,23 +46,20 @@ def wrap_sampler(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a sampler function, fn(model, x, sigmas, ...); got {fn!r:.80}")
-    if (source := source_of(cache_config, speedup, min_computed_steps)) is None:
-        raise TypeError(f"a sampler's cache_config must be a plan or a list of plans; got {cache_config!r:.80}")
+    source, changes = checked_source(cache_config, speedup, min_computed_steps), checked_changes(changes_at, 0)
     checks.one_of("flow_matching", flow_matching, (True, False, None))
-    changes = _checked_sigmas(changes_at)
     if _is_wrapped(fn):  # wrapping again replaces the settings
         fn = vars(fn)["__wrapped__"]
     signature, notes, latest = _signature(fn), Notes(), Latest()
 
     @functools.wraps(fn)
     def sample(*args: P.args, **kwargs: P.kwargs) -> torch.Tensor:
-        call, run = signature.bind(*args, **kwargs), _SamplerRun(fn, source, Notes(notes))
+        call, run = signature.bind(*args, **kwargs), _SamplerRun(fn, source, notes)
         run.start(call, changes, flow_matching)
         try:
             return fn(*call.args, **call.kwargs)
         finally:
-            stats = run.report()
-            latest.set(lambda: [stats])
+            latest.set(run.report().copy)
 
     _latest[sample] = latest
     return sample
@@ -72,15 +69,6 @@ def latest_stats(sampler: object) -> list[CacheStats] | None:
     """The statistics of this caller's latest run of a wrapped sampler; None for anything else."""
     inner = inspect.unwrap(sampler, stop=_is_wrapped) if inspect.isfunction(sampler) else None
     return _latest[inner].get() if _is_wrapped(inner) else None
-
-
-def _checked_sigmas(changes_at: Iterable[float]) -> list[float]:
-    if isinstance(changes_at, str) or not isinstance(changes_at, Iterable) or getattr(changes_at, "ndim", 1) != 1:
-        raise TypeError(f"changes_at must be a list of sigmas; got {changes_at!r:.80}")
-    sigmas = [sigma.item() if torch.is_tensor(sigma) else sigma for sigma in changes_at]
-    for sigma in sigmas:
-        checks.number("each sigma in changes_at", sigma, 0)
-    return sigmas
 
 
 def _is_wrapped(sampler: object) -> bool:
@@ -94,24 +82,18 @@ def _signature(fn: Callable[..., object]) -> inspect.Signature:
     return inspect.signature(lambda model, x, sigmas, *args, **kwargs: None) if forwards else signature
 
 
-class _SamplerRun:
+class _SamplerRun(WrapperRun):
     """One call of a sampler. A step is one call of its model."""
 
     def __init__(self, fn: Sampler, source: Source, notes: Notes) -> None:
-        self.fn, self.name, self.source, self.notes = fn, getattr(fn, "__name__", type(fn).__name__), source, notes
-        self.computed: list[bool] = []
-        self.held, self.dtype = 0, torch.float32
-        self.errors: dict[int, float] = {}
+        super().__init__(getattr(fn, "__name__", type(fn).__name__), source, notes)
+        self.fn, self.dtype = fn, torch.float32
+        self.grad = True  # whether gradients were on at the last call; before the first, nothing turns them on
         self.driver: Driver | None = None
         self.arguments: trees.Arguments = {}  # what the model was last given, beside `x` and `sigma`
 
     def start(self, call: inspect.BoundArguments, changes_at: list[float], flow_matching: bool | None) -> None:
         """Plan the run, and put it in place of the model in `call`."""
-        if override := overrides.in_force(self.notes.warn_once):
-            if source := overridden(self.source, override.config):
-                self.source = source
-            else:
-                self.notes.warn_once("no_effect", "A sampler function takes only speedup= or a plan from an override.")
         if self.source.speedup != 1:
             self._plan(call, changes_at, flow_matching)
         name, model = next(iter(call.arguments.items()))
@@ -154,49 +136,38 @@ class _SamplerRun:
 
     def denoise(self, call: probe.ModelCall) -> torch.Tensor:
         step, x = len(self.computed), call.x
-        self._check(step, x, call.sigma, call.others)
-        driver = self.driver
+        if self.driver and not self.exact:
+            self._check(self.driver.needs_model(step), call)
+        driver = None if self.exact else self.driver
         self.computed.append(not driver or driver.needs_model(step))
         if not driver:
             return call.run()
-        level = float(self.sigmas[step])
+        sigma = float(self.sigmas[step])
         if not self.computed[-1]:
-            return (x - level * driver.answer(step, None, x)).to(self.dtype)
+            return (x - sigma * driver.answer(step, None, x)).to(self.dtype)
         before = x.to(torch.float32, copy=True)  # a model may write into its input
         denoised = call.run()
         if denoised.requires_grad and torch.is_grad_enabled():
-            self._fall_back("gradients", "the model's output needs gradients, which a skipped call does not have")
+            self.fall_back("gradients", _GRADIENTS)
             return denoised
-        self.dtype, derivative = denoised.dtype, (before - denoised.float()) / level
+        self.dtype, derivative = denoised.dtype, (before - denoised.float()) / sigma
         repaid = driver.answer(step, derivative, before)
         self.held = max(self.held, driver.nbytes)
-        return denoised if repaid is derivative else (before - level * repaid).to(self.dtype)
+        return denoised if repaid is derivative else (before - sigma * repaid).to(self.dtype)
 
-    def _check(self, step: int, x: torch.Tensor, sigma: torch.Tensor, arguments: trees.Arguments) -> None:
+    def _check(self, computes: bool, call: probe.ModelCall) -> None:
         """Fall back if this call is not what was planned for. Only a computed step reads `sigma`: it is a host sync."""
-        if not self.driver:
-            return
-        last, self.arguments = self.arguments, arguments
-        same = last.keys() == arguments.keys() and all(last[name] is arguments[name] for name in last)
-        if x.requires_grad and torch.is_grad_enabled():
-            self._fall_back("gradients", "the latents need gradients, which a skipped call does not have")
-        elif step >= len(self.sigmas) or x.shape != self.shape:
+        step, last, had_grad = len(self.computed), self.arguments, self.grad
+        self.arguments, self.grad = call.others, torch.is_grad_enabled()
+        same = last.keys() == call.others.keys() and all(last[name] is call.others[name] for name in last)
+        if self.grad and (call.x.requires_grad or not had_grad):  # reward tuning turns them on for the last steps
+            self.fall_back("gradients", _GRADIENTS)
+        elif step >= len(self.sigmas) or call.x.shape != self.shape:
             self._refuse("it calls the model more often, or on other shapes, than in a trial run")
         elif step and not same and step not in self.changes:
-            self._fall_back("conditioning_changes", "the model's arguments change at a sigma that changes_at= lacks")
-        elif self.driver.needs_model(step):
-            given = torch.as_tensor(sigma).flatten()[0]
-            if not math.isclose(given.item(), self.sigmas[step], rel_tol=0.02):  # it may be in bfloat16
-                self._refuse("it is adaptive: its sigmas differ from those of a trial run")
+            self.fall_back("conditioning_changes", "the model's arguments change at a sigma that changes_at= lacks")
+        elif computes and not math.isclose(level(call.sigma), self.sigmas[step], rel_tol=0.02):  # it may be in bf16
+            self._refuse("it is adaptive: its sigmas differ from those of a trial run")
 
     def _refuse(self, reason: str) -> None:
-        self._fall_back("unsupported_sampler", reason)
-
-    def _fall_back(self, code: str, reason: str) -> None:
-        self.driver = None
-        self.notes.warn_once(code, f"Running {self.name} uncached: {reason}.")
-
-    def report(self) -> CacheStats:
-        stats = counted(self.name, list(enumerate(self.computed)), self.notes)
-        options = {"name": self.name, "speedup": self.source.speedup}
-        return replace(stats, cache_options=options, forecast_errors=self.errors, bytes_held=self.held)
+        self.fall_back("unsupported_sampler", reason)

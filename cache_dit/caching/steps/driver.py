@@ -12,9 +12,7 @@ from cache_dit.caching.steps.schedule import with_steps
 from cache_dit.caching.steps.schedulers import IMAGE, OPTIONS
 from cache_dit.logger import Warn
 
-Branches = Iterable[
-    torch.Tensor
-]  # the outputs that guidance has combined, where the caller has them; a plan reads them
+Branches = Iterable[torch.Tensor]  # the outputs that guidance has combined, which a plan reads
 
 
 class Driver:

@@ -178,10 +178,10 @@ class _SchedulerSteps(_Steps):
         run = self.run
         assert run.steps is not None
         model = next(run.models[branch.model] for branch in run.calls if branch.model in run.models)
-        solver = schedulers.describe(scheduler, run.start, run.steps, run.step_arguments)
+        solver = schedulers.describe(scheduler, run.times.start, run.steps, run.step_arguments)
         key = plan_key(solver, trees.unwrapped(model), scheduler)
         forecaster = self.source.forecaster(solver, self._size(sample), key, run.warn_once)
-        driver = Driver(forecaster, run.warn_once, filter(None, [run.boundary_step()]))
+        driver = Driver(forecaster, run.warn_once, run.changes())
         self.guidance = self.guidance or Guidance(solver.stochastic, sample.device)
         if scheduler is run.scheduler:
             self.computed = driver.computed

@@ -297,6 +297,23 @@ def test_weights_that_need_gradients_get_exact_ones_where_the_input_is_detached(
     assert gradient(fast).equal(gradient(tuning)) and cache_dit.summary(fast)[0].reasons == ["gradients"]
 
 
+@pytest.mark.parametrize("last", [1, 2, 5])
+def test_gradients_that_are_turned_on_for_the_last_steps_are_not_lost(last):
+    def tuning(model, x, sigmas):
+        with torch.no_grad():
+            x = euler(model, x, sigmas[:-last])
+        with torch.enable_grad():
+            return euler(lambda x, sigma: model(x.detach(), sigma), x, sigmas[-last - 1 :])
+
+    def gradient(sampler):
+        shift = torch.zeros((), requires_grad=True)
+        image = sampler(functools.partial(Gaussian(), shift=shift), NOISE, sigmas)
+        return torch.autograd.grad(image, shift, torch.ones_like(image))[0]
+
+    fast, sigmas = cache_dit.wrap_sampler(tuning, 4), SIGMAS["karras"](20)
+    assert gradient(fast).equal(gradient(tuning)) and stats(fast).reasons == ["gradients"]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_and_inference_mode(dtype):
     with torch.inference_mode():
