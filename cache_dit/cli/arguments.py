@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from cache_dit import __version__, files
 from cache_dit.cli.errors import CommandError
+from cache_dit.logger import init_logger
 from cache_dit.models import conventions
 from cache_dit.tuning.requests import takes_files
 
@@ -58,8 +59,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     searched = "; default: searched"
     add("--speedup", metavar="X", type=_number(float, 1), help="fix it, where 1 skips nothing" + searched)
     add("--compile", action=argparse.BooleanOptionalAction, help="fix compilation" + searched)
-    add("--quantize", metavar="TYPE", type=_name_or_off, help="such as float8_per_row, or none" + searched)
-    add("--attention", metavar="NAME", type=_name_or_off, help="an attention backend, or none" + searched)
+    named, off = {"metavar": "NAME", "type": _name_or_off}, ", or none" + searched
+    add("--quantize", dest="quantize_config", **named, help="a type, such as float8_per_row" + off)
+    add("--attention", dest="attention_backend", **named, help="an attention backend" + off)
 
     add = command("doctor", "Describe this install and, without loading its weights, a model.")
     add("model", metavar="MODEL", nargs="?", help="the hub name or folder of a pipeline or a transformer")
@@ -116,11 +118,13 @@ def _lines(path: str, item: str) -> dict[int, str]:
 
 
 def _prompts(path: str) -> list[str]:
+    if Path(path).suffix.lower() in (".csv", ".tsv", ".json", ".jsonl"):  # some models do take JSON for a prompt
+        init_logger(__name__).warning("Each whole line of %s is taken for a prompt; --requests reads JSON Lines.", path)
     return list(_lines(path, "prompt").values())
 
 
 def _requests(path: str) -> dict[str, dict[str, Any]]:
-    """Each request by where it stands. The files that it names are relative to this one."""
+    """Each request by where it stands. The files that it names are relative to this one, and null is left out."""
     found = {}
     for number, line in _lines(path, "request").items():
         where = f"line {number} of {path}"
@@ -130,7 +134,7 @@ def _requests(path: str) -> dict[str, dict[str, Any]]:
             raise CommandError(f"{where} {_NOT_A_REQUEST}: {getattr(error, 'msg', error)}") from None
         if not isinstance(request, dict):
             raise CommandError(f"{where} {_NOT_A_REQUEST}")
-        folder = Path(path).parent
+        folder, request = Path(path).parent, {key: value for key, value in request.items() if value is not None}
         found[where] = {key: _in(folder, value) if takes_files(key) else value for key, value in request.items()}
     return found
 

@@ -27,9 +27,7 @@ def checked(args: argparse.Namespace) -> tuple[type, list[dict[str, Any]]]:
     defaults, shared = requests.defaults_of(cls), _from_flags(cls, args)
     found = []
     for index, (where, line) in enumerate((lines or {"the call": {}}).items()):
-        if args.requests:
-            _check_values(cls, line, f"{where}:", _SET_HERE, ["seed"])
-        request = shared | line
+        request = shared | _checked_values(cls, line, f"{where}:", _SET_HERE, ["seed"])
         for key, default in defaults.items():
             if key not in request and (key == "prompt" or default is inspect.Parameter.empty):
                 how = "--prompts FILE, with one prompt a line" if key == "prompt" else f"--set {key}=VALUE"
@@ -47,18 +45,19 @@ def _from_flags(cls: type, args: argparse.Namespace) -> dict[str, object]:
     for key in ("num_inference_steps", "generator", "output_type", *sizes, *(["prompt"] if args.prompts else [])):
         if key not in requests.defaults_of(cls):
             raise CommandError(f"{cls.__name__} takes no {key}")
-    given = dict(args.set)
-    _check_values(cls, given, "--set", _SET_HERE | _HAVE_FLAGS, [])
+    given = _checked_values(cls, dict(args.set), "--set", _SET_HERE | _HAVE_FLAGS, [])
     for key, size in sizes.items():
         if given.get(key, size) != size:
             raise CommandError(f"--set {key}={given[key]} contradicts --{key} {size}")
-    listed = [len(given[key]) for key in requests.SCHEDULES if isinstance(given.get(key), list | tuple)]
-    if listed and args.steps not in (None, listed[0]):
-        raise CommandError(f"--steps is {args.steps}, but --set lists {listed[0]} steps")
+    if (listed := requests.listed_steps(given)) and args.steps not in (None, listed):
+        raise CommandError(f"--steps is {args.steps}, but --set lists {listed} steps")
     return sizes | given | ({"num_inference_steps": args.steps} if args.steps else {})
 
 
-def _check_values(cls: type, given: dict[str, Any], where: str, reserved: dict[str, str], others: list[str]) -> None:
+def _checked_values(
+    cls: type, given: dict[str, object], where: str, reserved: dict[str, str], others: list[str]
+) -> dict[str, object]:
+    """A table that has empty cells is exported with 28.0 for 28, so that counts as a whole number."""
     defaults = requests.defaults_of(cls)
     checks.known(f"argument of {cls.__name__}: {where}", given, [*defaults, *others], CommandError)
     for key, value in given.items():
@@ -69,3 +68,6 @@ def _check_values(cls: type, given: dict[str, Any], where: str, reserved: dict[s
             raise CommandError(f"{where} {key} takes a value like its default, {defaults[key]}; got {value!r}")
         with explained(f"cannot open {where} {key}={value}"):
             requests.opened(key, value)
+        if isinstance(value, float) and value.is_integer() and not isinstance(defaults.get(key), float):
+            given = given | {key: int(value)}
+    return given

@@ -3,13 +3,16 @@
 import argparse
 import functools
 import math
+import re
 import sys
 from pathlib import Path
 
 import cache_dit
-from cache_dit import api
-from cache_dit.cli import call, configs, deployment
-from cache_dit.cli.errors import CommandError, explained, require
+from cache_dit import api, optimize
+from cache_dit.caching.plans.plan import MOST_BYTES
+from cache_dit.cli import call, deployment
+from cache_dit.cli.errors import CommandError, explained
+from cache_dit.legacy.settings import _sections
 from cache_dit.tuning import measure, metrics, requests, settings
 from cache_dit.tuning.compare import FIGURES, PAGE, Comparison
 from cache_dit.tuning.requests import SeededRequest
@@ -27,10 +30,8 @@ def run(args: argparse.Namespace) -> int:
     cls, listed = call.checked(args)
     seeded = requests.checked(cls, listed)
     steps = {request.steps for request in seeded}
-    files = [configs.result_for(path, steps) for path in dict.fromkeys(args.config)]
+    files = [_row_of_file(path, steps) for path in dict.fromkeys(args.config)]
     load = deployment.prepare(cls, args)
-    if args.lpips:
-        require("lpips", "lpips")
     with explained("cannot load LPIPS"):
         scorers = metrics.chosen(args.lpips)
     deployment.check_writable(args.out, args.out)
@@ -63,6 +64,30 @@ def run(args: argparse.Namespace) -> int:
 def _announce(text: str) -> None:
     if deployment.is_first_rank():
         print(text, file=sys.stderr)
+
+
+def _row_of_file(path: Path, steps: set[int | None]) -> Result:
+    """That of a settings file or a plan, in a comparison whose requests have these numbers of steps."""
+    name = path.as_posix()
+    with explained(f"cannot use --config {name}"):
+        with path.open("rb") as file:
+            is_plan = re.search(rb'"version"\s*:', file.read(MOST_BYTES))
+        if is_plan:
+            return Result({"cache_config": cache_dit.Plan.load(path)}, name, plan=name)
+        sections = _sections(path)
+        needs_ranks = deployment.rank_count() == 1 and sections.pop("parallelism_config", None)
+        result = Result(settings.as_typed(cache_dit.load_configs(sections)) if sections else {}, name, config=name)
+        optimize.check(**settings.switched_on(result.settings, settings.OPTIMIZATIONS))
+    if not result.settings:
+        raise CommandError(f"--config {name} has nothing to compare" + " without torchrun" * bool(needs_ranks))
+    if needs_ranks:
+        result.notes.append(f"The parallelism_config of {name} is left out: there is one rank. Start with torchrun.")
+    else:
+        result.loaded_by = f"**cache_dit.load_configs({name!r})"
+    own = getattr(result.settings.get("cache_config"), "num_inference_steps", None)
+    if own is not None and (others := steps - {own}):
+        result.notes.append(f"{name} is written for {own} steps, and this comparison has {others.pop()}.")
+    return result
 
 
 def _rows(seeded: list[SeededRequest], speedups: list[float], plans_folder: Path | None) -> list[Result]:

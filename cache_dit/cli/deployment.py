@@ -21,7 +21,11 @@ Lora = tuple[str, float]  # where it is, and its scale
 
 def prepare(cls: type, args: argparse.Namespace) -> Callable[[], Pipeline]:
     """Refuse what can be refused without the weights, and give the function that loads them."""
-    check_loras(cls, args.lora)
+    for source, _ in args.lora:
+        _location(source)
+        require("compare", "peft")
+        if not hasattr(cls, "load_lora_weights"):
+            raise CommandError(f"{cls.__name__} takes no LoRA")
     device = loading.choose_device(own_device(args.device))
     dtype = loading.choose_dtype(device, args.dtype)
     if args.cpu_offload and device.type == "cpu":
@@ -42,15 +46,6 @@ def check_writable(folder: Path, out: Path) -> None:
         with explained(f"cannot write to --out {out}"):
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
-
-
-def check_loras(cls: type, loras: list[Lora]) -> None:
-    for source, _ in loras:
-        _location(source)
-    if loras:
-        require("compare", "peft")
-        if not hasattr(cls, "load_lora_weights"):
-            raise CommandError(f"{cls.__name__} takes no LoRA")
 
 
 def _location(source: str) -> tuple[str, str | None]:

@@ -8,13 +8,6 @@ from cache_dit.cli.errors import CommandError, explained, require
 from cache_dit.tuning import settings
 from cache_dit.tuning.tune import INTERRUPTED, tune
 
-_KEYWORDS = {
-    "speedup": "speedup",
-    "compile": "compile",
-    "quantize": "quantize_config",
-    "attention": "attention_backend",
-}
-
 
 def run(args: argparse.Namespace) -> None:
     # Everything that can be refused comes before the weights are loaded.
@@ -23,7 +16,7 @@ def run(args: argparse.Namespace) -> None:
     cls, requests = call.checked(args)
     if args.calibrate and (args.speedup or len(requests) < 2):
         raise CommandError("--calibrate needs at least two requests, and chooses --speedup itself")
-    fixed = {keyword: getattr(args, flag) for flag, keyword in _KEYWORDS.items() if getattr(args, flag) is not None}
+    fixed = {name: value for name in ("speedup", *settings.OPTIMIZATIONS) if (value := getattr(args, name)) is not None}
     with explained("cannot use --quantize or --attention"):
         optimize.check(**settings.switched_on(fixed, settings.OPTIMIZATIONS))
     load = deployment.prepare(cls, args)

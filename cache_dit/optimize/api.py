@@ -14,7 +14,7 @@ from cache_dit.models import pipelines
 from cache_dit.models.protocols import Target
 from cache_dit.optimize import attention, compilation, kernels, quant_types, quantization
 from cache_dit.optimize.compilation import BlockCompiler
-from cache_dit.optimize.config import config_of
+from cache_dit.optimize.config import config_of, plain
 from cache_dit.optimize.state import state_of
 
 _Model = TypeVar("_Model")
@@ -107,7 +107,7 @@ def applied(target: Target) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for state in map(state_of, reversed(pipelines.models_of(target))):
         if state.compiler:
-            found["compile"] = quantization.plain(state.compiler.options) or True
+            found["compile"] = plain(state.compiler.options) or True
         if state.backend:
             found["attention_backend"] = state.backend.name
     denoisers = pipelines.denoisers(target)
@@ -118,7 +118,7 @@ def applied(target: Target) -> dict[str, Any]:
     if records:
         first = next(iter(records.values()))
         alike = records == dict.fromkeys(denoisers, first)
-        found["quantize_config"] = quantization.plain(first if alike else {"components_to_quantize": records})
+        found["quantize_config"] = plain(first if alike else {"components_to_quantize": records})
     return found
 
 

@@ -12,7 +12,7 @@ from torch.nn import Module
 from cache_dit import checks, hooks, trees
 from cache_dit.hooks import dynamo
 from cache_dit.logger import Notes
-from cache_dit.models import blocks, conventions, internals, pipelines
+from cache_dit.models import blocks, internals, pipelines
 from cache_dit.optimize import lora
 from cache_dit.optimize.state import state_of
 from cache_dit.optimize.trial import first_line
@@ -55,9 +55,9 @@ def repeated_blocks(model: Module) -> list[Module]:
 
 def image_vaes(target: object) -> list[Module]:
     """A video VAE's decoder keeps lists of earlier frames, for which it would be compiled over and over."""
-    parts = pipelines.components(target) if pipelines.is_pipeline(target) else {}
-    vaes = [trees.unwrapped(part) for name, part in parts.items() if conventions.matches("vae", name)]
-    with_decoder = [vae for vae in vaes if isinstance(getattr(vae, "decoder", None), Module)]
+    with_decoder = [
+        vae for vae in pipelines.of_kind(target, "vae") if isinstance(getattr(vae, "decoder", None), Module)
+    ]
     return [vae for vae in with_decoder if not any(isinstance(part, nn.Conv3d) for part in vae.modules())]
 
 

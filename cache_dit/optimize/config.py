@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -102,6 +103,27 @@ def by_component(config: QuantizeConfig) -> dict[str, QuantizeConfig]:
             raise TypeError(f"components_to_quantize[{name!r}] must be a dict of fields; got {own!r:.80}")
         configs[name] = config_of({**config.as_dict(), **own, "components_to_quantize": None})
     return configs
+
+
+def describe(config: QuantizeConfig) -> dict[str, object]:
+    """The type, and the other fields that decide the result and are not at their defaults, in plain JSON."""
+    defaults = QuantizeConfig().as_dict()
+    fields = {name: value for name, value in config.as_dict().items() if name not in ("backend", "verbose")}
+    changed = {name: plain(value) for name, value in fields.items() if value != defaults[name]}
+    return changed | {"quant_type": config.strify()}
+
+
+def plain(value: object) -> Any:
+    """`value` as JSON can hold it. A function gives its name, and any other object that of its type."""
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, int | float | str):
+        return value
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def _check_names(name: str, value: object, kinds: tuple[type, ...]) -> None:

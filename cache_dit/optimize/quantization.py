@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from cache_dit import checks, hooks, trees
 from cache_dit.logger import show
 from cache_dit.models import conventions, internals, pipelines, weights
 from cache_dit.optimize import compilation, outliers, quant_types
-from cache_dit.optimize.config import QuantizeConfig, by_component
+from cache_dit.optimize.config import QuantizeConfig, by_component, describe
 from cache_dit.optimize.quant_types import TYPES, name_of
 from cache_dit.optimize.state import set_check, state_of
 from cache_dit.optimize.trial import first_line
@@ -105,25 +104,6 @@ def jobs(target: object, config: QuantizeConfig) -> list[Quantization]:
 
 def record_of(model: Module) -> dict[str, object] | None:
     return vars(model).get(_RECORD)
-
-
-def describe(config: QuantizeConfig) -> dict[str, object]:
-    """The type, and the other fields that decide the result and are not at their defaults, in plain JSON."""
-    defaults = QuantizeConfig().as_dict()
-    fields = {name: value for name, value in config.as_dict().items() if name not in ("backend", "verbose")}
-    changed = {name: plain(value) for name, value in fields.items() if value != defaults[name]}
-    return changed | {"quant_type": name_of(config.quant_type)}
-
-
-def plain(value: object) -> Any:
-    """`value` as JSON can hold it. A function, or any other object, gives its name."""
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    return getattr(value, "__name__", type(value).__name__)
 
 
 def _check_model(model: Module) -> None:

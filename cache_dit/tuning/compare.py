@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from tqdm.auto import tqdm
 
 from cache_dit.logger import init_logger
 from cache_dit.models.protocols import Pipeline
+from cache_dit.optimize.config import plain
 from cache_dit.tuning import metrics, report
 from cache_dit.tuning import requests as request
 from cache_dit.tuning import settings as setting
@@ -64,10 +66,10 @@ class Comparison(list[Result]):
     def __init__(self, runner: Runner, results: Sequence[Result], min_psnr: float | None = None) -> None:
         super().__init__(results)
         self.uncached, self.min_psnr = runner.uncached, min_psnr
-        listed = [{key: _shown(value) for key, value in each.arguments.items()} for each in runner.requests]
+        listed = [plain(each.arguments) for each in runner.requests]
         shared = {key: value for key, value in listed[0].items() if all(each.get(key) == value for each in listed)}
         self.described: dict[str, Any] = runner.described() | {
-            "arguments": {key: value for key, value in shared.items() if key not in ("prompt", "num_inference_steps")},
+            "arguments": setting.without(shared, ["prompt", "num_inference_steps"]),
             "requests": listed,
             "prompts": [each.get("prompt") for each in listed],
             "seeds": [each.seed for each in runner.requests],
@@ -90,12 +92,7 @@ class Comparison(list[Result]):
             result.steps = result.steps or self.uncached.steps
             self._attempt(runner, result, functools.partial(runner.check_settings, result.settings))
             result.refused = bool(result.error)
-        groups: list[list[Result]] = []
-        for result in left:
-            same = (each for each in groups if _on_model(each[0]) == _on_model(result))
-            if (group := next(same, None)) is None:
-                groups.append(group := [])
-            group.append(result)
+        groups = _by_optimizations(left)
         total = len(left) * len(runner.requests)
         with tqdm(total=total, unit="run", disable=not (total and runner.ranks.is_first)) as progress:
             for group in groups:
@@ -117,7 +114,8 @@ class Comparison(list[Result]):
         for text in [*result.notes, *([f"{result.name} failed: {result.error}"] if result.error else [])]:
             if text not in self._said:
                 self._said.add(text)
-                logger.warning("%s", text)
+                with tqdm.external_write_mode(sys.stderr):  # on a line of its own
+                    logger.warning("%s", text)
 
     def _run(self, runner: Runner, result: Result, index: int, room: bool) -> None:
         is_uncached = result is self.uncached
@@ -139,7 +137,7 @@ class Comparison(list[Result]):
         """
         holding = [each for each in self if each.holds(min_psnr) and (each.work_speedup > 1 or _on_model(each))]
         winners = [
-            max((each for each in holding if _on_model(each) == _on_model(one)), key=_by_work) for one in holding
+            max(group, key=lambda each: (each.work_speedup, each.worst_psnr)) for group in _by_optimizations(holding)
         ]
         if all(map(_on_model, winners)):
             winners.append(self.uncached)
@@ -201,16 +199,7 @@ def _on_model(result: Result) -> setting.Keywords:
     return setting.on_model(result.settings)
 
 
-def _by_work(result: Result) -> tuple[float, float]:
-    return result.work_speedup, result.worst_psnr
-
-
-def _shown(value: object) -> object:
-    """An argument as JSON can hold it. Of a tensor or a picture only the type is kept."""
-    if isinstance(value, list | tuple):
-        return [_shown(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(key): _shown(item) for key, item in value.items()}
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value if value is None or isinstance(value, str | int | float) else f"<{type(value).__name__}>"
+def _by_optimizations(results: list[Result]) -> list[list[Result]]:
+    kinds = list(map(_on_model, results))
+    distinct = [kind for i, kind in enumerate(kinds) if kind not in kinds[:i]]
+    return [[result for result in results if _on_model(result) == kind] for kind in distinct]

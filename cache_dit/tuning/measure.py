@@ -14,8 +14,9 @@ import torch
 
 from cache_dit import hooks, trees
 from cache_dit.hooks import Call, HookOrder
-from cache_dit.models import conventions, internals, pipelines
+from cache_dit.models import attention, conventions, internals, pipelines
 from cache_dit.models.protocols import Pipeline, Scheduler
+from cache_dit.optimize.trial import SeenEnough
 from cache_dit.tuning.requests import SeededRequest
 
 STAGES = ("text_encoder", "transformer", "vae")
@@ -28,10 +29,6 @@ class Measurement:
     calls: int  # that entered the transformer
     peak_bytes: int
     stages: dict[str, float]  # seconds in each of `STAGES`
-
-
-class _SeenEnough(Exception):
-    """Ends a pipeline's call early."""
 
 
 def generate(pipe: Pipeline, request: SeededRequest) -> Measurement:
@@ -54,9 +51,9 @@ def input_shapes(pipe: Pipeline, request: SeededRequest) -> tuple[torch.Size, ..
 
     def stop(call: Call) -> None:
         shapes.extend(tensor.shape for tensor in trees.tensors([call.args, call.kwargs]).values())
-        raise _SeenEnough
+        raise SeenEnough
 
-    with suppress(_SeenEnough), hooks.scoped(HookOrder.STEPS, dict.fromkeys(pipelines.denoisers(pipe).values(), stop)):
+    with suppress(SeenEnough), hooks.scoped(HookOrder.STEPS, dict.fromkeys(pipelines.denoisers(pipe).values(), stop)):
         _call(pipe, request)
     return tuple(shapes)
 
@@ -73,7 +70,7 @@ def step_seconds(pipe: Pipeline, request: SeededRequest, count: int) -> list[flo
     def tick() -> None:
         times.append(_now(device))
         if len(times) > count:
-            raise _SeenEnough
+            raise SeenEnough
 
     def on_call(call: Call) -> object:
         if not times or not followed:
@@ -86,7 +83,7 @@ def step_seconds(pipe: Pipeline, request: SeededRequest, count: int) -> list[flo
         return next(iter(arguments.values()))
 
     with (
-        suppress(_SeenEnough),
+        suppress(SeenEnough),
         hooks.scoped(HookOrder.STEPS, dict.fromkeys(pipelines.denoisers(pipe).values(), on_call)),
         hooks.hook_step(on_step, followed),
     ):
@@ -196,20 +193,8 @@ def _time_stages(pipe: Pipeline, clock: _Clock, stack: ExitStack) -> None:
             handlers[part] = clock.timed("text_encoder", proceed)
         elif conventions.matches("vae", name):
             for method in filter(functools.partial(hasattr, part), ("encode", "decode")):
-                stack.enter_context(with_attribute(part, method, clock.timed("vae", getattr(part, method))))
+                stack.enter_context(attention.set_on([part], method, clock.timed("vae", getattr(part, method))))
     stack.enter_context(hooks.scoped(HookOrder.WEIGHTS, handlers))
-
-
-@contextmanager
-def with_attribute(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of an instance for the length of the block."""
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    try:
-        vars(owner)[name] = value
-        yield
-    finally:
-        vars(owner).pop(name, None)
-        vars(owner).update(before)
 
 
 @contextmanager

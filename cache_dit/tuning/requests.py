@@ -47,7 +47,8 @@ def one_checked(cls: type, request: Mapping[str, Any], name: str, default_seed: 
     if not isinstance(request, Mapping):
         raise TypeError(f"{name} must be a dict of the pipeline's keywords; got {request!r:.80}")
     arguments, defaults = dict(request), defaults_of(cls)
-    seed = arguments.pop("seed", default_seed)
+    if (seed := arguments.pop("seed", None)) is None:
+        seed = default_seed
     checks.number(f"the seed of {name}", seed, 0, whole=True)
     if seed > LARGEST_SEED:
         raise ValueError(f"the seed of {name} must be under 2**64; got {seed}")
@@ -55,11 +56,14 @@ def one_checked(cls: type, request: Mapping[str, Any], name: str, default_seed: 
         raise ValueError(f"{name} has a generator, which would give other noise at each run; give it a seed instead")
     if "generator" in defaults:  # no mere wrapper. Many pipelines take **kwargs, and would ignore a misspelt name
         checks.known(f"keyword in {name}:", arguments, [*defaults, "seed"], ValueError)
-    listed = [len(arguments[key]) for key in SCHEDULES if isinstance(arguments.get(key), list | tuple)]
-    steps = listed[0] if listed else arguments.get("num_inference_steps", defaults.get("num_inference_steps"))
+    steps = listed_steps(arguments) or arguments.get("num_inference_steps", defaults.get("num_inference_steps"))
     if steps is not None:
         checks.number(f"num_inference_steps of {name}", steps, 1, whole=True)
     return SeededRequest(arguments, int(seed), steps)
+
+
+def listed_steps(arguments: Mapping[str, Any]) -> int | None:
+    return next((len(arguments[key]) for key in SCHEDULES if isinstance(arguments.get(key), list | tuple)), None)
 
 
 def defaults_of(cls: type) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from cache_dit.caching import session
 from cache_dit.caching.runtime.stats import CacheStats
 from cache_dit.caching.steps.dial import Dial
 from cache_dit.logger import init_logger
-from cache_dit.models import internals, pipelines
+from cache_dit.models import attention, internals, pipelines
 from cache_dit.models.protocols import Pipeline
 from cache_dit.tuning import measure, settings
 from cache_dit.tuning.agreement import Agreement
@@ -37,7 +37,7 @@ def check_pipeline(pipe: object) -> None:
         raise TypeError(f"pipe must be a pipeline, which makes whole pictures; got a bare {type(pipe).__name__}")
 
 
-class Runner:
+class Runner(ExitStack):
     """A context manager. The `common` keywords hold for every run, the uncached ones too.
 
     Under torchrun every rank has one, and all of them get the same figures and the same failures.
@@ -51,6 +51,7 @@ class Runner:
         all_settings: Sequence[Keywords] = (),
         common: Keywords | None = None,
     ) -> None:
+        super().__init__()
         self.pipe, self.requests, self.metrics, self.common = pipe, requests, metrics, common or {}
         self.ranks = Agreement(pipe, any(each.get("parallelism_config") for each in all_settings))
         self.uncached = Result({}, "uncached", Kind.UNCACHED, requests[0].steps)
@@ -60,7 +61,7 @@ class Runner:
         self.cannot_skip: str | None = None  # why, if no warm-up has skipped a step
         self._shapes: list[object] = []  # of each request's inputs to the model
         self._uncached_pixels = Spool()
-        self._stack, self._model_stack = ExitStack(), ExitStack()
+        self._model_stack = ExitStack()
         self._on: Keywords | None = None  # the settings that `_model_stack` holds
         self._warm: set[object] = set()  # the shapes that have run under them
         self._warnings: list[str] = []  # given under them
@@ -73,16 +74,13 @@ class Runner:
         with ExitStack() as stack:
             stack.callback(self._uncached_pixels.close)
             stack.enter_context(self.ranks.interrupts_deferred())
-            stack.enter_context(measure.with_attribute(self.pipe, internals.PROGRESS_BAR_CONFIG, bars))
+            stack.enter_context(attention.set_on([self.pipe], internals.PROGRESS_BAR_CONFIG, bars))
             stack.enter_context(session.temporarily(self.pipe, None))
             init_logger("cache_dit").addFilter(self._hold_back)
             stack.callback(init_logger("cache_dit").removeFilter, self._hold_back)
             stack.callback(self._model_stack.close)
-            self._stack = stack.pop_all()
+            self.push(stack.pop_all())
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def _hold_back(self, record: logging.LogRecord) -> bool:
         """The warnings of a run become the notes of its result. Most runs of a search are poor on purpose."""
@@ -267,7 +265,7 @@ class Runner:
 
     def described(self) -> dict[str, Any]:
         """What the figures were measured on."""
-        model = next(iter(pipelines.denoisers(self.pipe).values()))
+        model = pipelines.models_of(self.pipe)[0]
         return {
             "model": str(getattr(self.pipe, "name_or_path", None) or type(self.pipe).__name__),
             "pipeline": type(self.pipe).__name__,

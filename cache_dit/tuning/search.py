@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from tqdm.auto import tqdm
 
 from cache_dit import optimize
+from cache_dit.caching.settings import MODEL_SETTINGS
+from cache_dit.optimize import kernels
 from cache_dit.tuning import settings as setting
 from cache_dit.tuning.results import Result, Sample
 from cache_dit.tuning.runner import Runner
@@ -21,6 +23,12 @@ QUANT_TYPES = ("float8_per_row", "int8_per_row")
 LOSSLESS = {"speedup": 1}  # with no keyword at all, `enable_cache` would skip steps
 NEARBY = 3  # counts below the best that are tried before the optimisations get the rest of the budget
 _SCORES = {"psnr": "{:.1f} dB", "lpips": "LPIPS {:.3f}"}
+
+
+def is_lossless(settings: Keywords) -> bool:
+    """Whether they change at most the rounding."""
+    lossy = "quantize_config" in settings or kernels.is_lossy(settings.get("attention_backend", "native").lower())
+    return setting.without(settings, MODEL_SETTINGS) == LOSSLESS and not lossy
 
 
 class SearchStopped(Exception):
@@ -52,6 +60,7 @@ class Recipe:
     ingredients: Keywords = field(default_factory=dict)  # those of the settings that the search has added
     step_times: list[float] = field(default_factory=list)
     results: dict[int, Result] = field(default_factory=dict)
+    fewest: int | None = None  # the lowest number that has held the floor on every request
     error: str | None = None
 
     @property
@@ -75,7 +84,7 @@ class Search:
         self.runner, self.floor, self.deadline, self.progress = runner, floor, deadline, progress
         self.searches_steps = True  # or else a recipe holds its own cache settings, and the only count is `steps`
         self.dropped: dict[str, str] = {}  # why, by ingredient
-        self.best: tuple[Recipe, int] | None = None
+        self.best = self._first = Recipe(LOSSLESS)  # `_first` is the best before any ingredient is added
         self.faster: list[Recipe] = []  # than the one without its last ingredient
         self._order = list(range(len(runner.requests)))  # the hardest first
 
@@ -83,19 +92,40 @@ class Search:
     def steps(self) -> int:
         return max(self.runner.steps, default=1)
 
-    def run(self, recipe: Recipe, open_keywords: list[str]) -> None:
+    @property
+    def count(self) -> int:
+        """Of the best recipe."""
+        return self.best.fewest or self.steps
+
+    def run(self, settings: Keywords, open_keywords: list[str]) -> None:
         """Skipping steps gains the most, so it comes first, and an early stop has something to return."""
-        if self._settings_at(recipe, self.steps) == LOSSLESS:
-            self.best = recipe, self.steps
-        self.bisect(recipe, self.steps - bool(self.best))
+        self._start_from(Recipe(settings))
         self.descend(NEARBY)
-        likely = self.best[1] if self.best else self.steps
-        self._time_optimizations(recipe, open_keywords)
+        likely = self.count
+        self._time_optimizations(self.best, open_keywords)
         for faster in sorted(self.faster, key=lambda each: each.step_price):
-            best_price = self.best[0].step_price * self.best[1] if self.best else math.inf
-            most = math.floor(min(self.steps, best_price / faster.step_price))
+            most = math.floor(min(self.steps, self.count * self.best.step_price / faster.step_price))
             self.bisect(faster, most, min(most, likely))
         self.descend(self.steps)
+
+    def _start_from(self, recipe: Recipe) -> None:
+        """Fixed settings that hold the floor at no count are dropped: the lossy ones, and if need be the others."""
+        self._first = recipe
+        if self._settings_at(recipe, self.steps) == LOSSLESS:
+            self.best = recipe
+        self.bisect(recipe, self.steps - (self.best is recipe))
+        if self.best is not recipe:
+            given = recipe.settings
+            cache = setting.without(given, MODEL_SETTINGS) if self.searches_steps else LOSSLESS
+            exact = {name: value for name, value in given.items() if is_lossless(LOSSLESS | {name: value})}
+            kept = cache | (exact if cache | exact != given else {})
+            lost = {name: value for name, value in given.items() if kept.get(name) != value}
+            self.dropped[setting.spelled(lost)] = self.why_not(recipe)
+            self._start_from(Recipe(kept))
+
+    def untried(self) -> list[int]:
+        """The counts below the best that have not been seen to miss the floor."""
+        return [count for count in range(self._least(self.best), self.count) if not self._missed(self.best, count)]
 
     def why_not(self, recipe: Recipe) -> str:
         """Why a recipe is not the best."""
@@ -124,29 +154,33 @@ class Search:
             least = holds + 1
 
     def descend(self, depth: int) -> None:
-        """Fidelity does not always grow with the count, so try the counts below the best. Most miss at one run."""
-        if self.best:
-            recipe, count = self.best
-            for lower in range(count - 1, max(count - depth, self._least(recipe)) - 1, -1):
-                self._holds_on_all(recipe, lower)
+        """Fidelity does not always grow with the count, so try the counts below the best. Most miss at one run.
+
+        Those that have missed with fewer ingredients come last.
+        """
+        counts = [count for count in reversed(self.untried()) if count >= self.count - depth]
+        for count in sorted(counts, key=lambda count: self._missed(self._first, count)):
+            if count < self.count:
+                self._holds_on_all(self.best, count)
+
+    def _missed(self, recipe: Recipe, count: int) -> bool:
+        return count in recipe.results and not all(map(self.floor.holds, recipe.results[count].samples))
 
     def _least(self, recipe: Recipe) -> int:
         return min(recipe.settings.get("min_computed_steps") or 1, self.steps) if self.searches_steps else self.steps
 
     def _holds_on_all(self, recipe: Recipe, count: int) -> bool:
-        """If so, it is the best from now on."""
-        known = recipe.results[count].samples if count in recipe.results else []
-        if not all(map(self.floor.holds, known)):
+        if self._missed(recipe, count):
             return False
         for index in list(self._order):
             if not self._holds(recipe, count, index):
                 self._order.insert(0, self._order.pop(self._order.index(index)))
                 return False
         self._order = [sample.index for sample in sorted(recipe.results[count].samples, key=self.floor.closeness)]
-        self.best = recipe, count
         return True
 
     def _holds(self, recipe: Recipe, count: int, index: int) -> bool:
+        """On one request. A count that has now held on them all is the best from then on."""
         if count not in recipe.results:
             settings = self._settings_at(recipe, count)
             recipe.results[count] = Result(settings, setting.spelled(settings), steps=self.runner.uncached.steps)
@@ -158,6 +192,8 @@ class Search:
                 raise SearchStopped(f"it had cost {MOST_GENERATIONS} uncached generations a request")
             self.start(result.name)
             recipe.error = runner.failure_of(lambda: runner.run(result, index))
+            if len(result.samples) == len(runner.requests) and not self._missed(recipe, count):
+                self.best, recipe.fewest = recipe, count
         return not recipe.error and any(s.index == index and self.floor.holds(s) for s in result.samples)
 
     def _settings_at(self, recipe: Recipe, count: int) -> Keywords:
@@ -177,13 +213,14 @@ class Search:
             raise SearchStopped("max_seconds had passed")
 
     def _affords(self, work: float, pipeline_calls: int) -> bool:
-        """Whether the budget has room, in computed steps alone, and with the text encoders and the VAE."""
+        """Whether the budget has room: in computed steps, and with one more for each call's text encoders and VAE.
+
+        No clock has a say in this, so that a busy machine searches as far as an idle one.
+        """
         runner = self.runner
-        stages = [(sample.seconds, sample.stages["transformer"], sample.work) for sample in runner.uncached.samples]
-        overhead = min(((seconds - loop) * steps / loop for seconds, loop, steps in stages if loop), default=0)
         work_left = MOST_GENERATIONS * sum(runner.steps) - runner.work - work
         calls_left = MOST_GENERATIONS * len(runner.steps) - runner.pipeline_calls - pipeline_calls
-        return min(work_left, work_left + overhead * calls_left) >= 0
+        return min(work_left, work_left + calls_left) >= 0
 
     def _time_optimizations(self, recipe: Recipe, open_keywords: list[str]) -> None:
         """Add one ingredient at a time. Quantised layers often gain only when compiled, so they get both chances."""
@@ -244,7 +281,7 @@ class Search:
     def _time_steps(self, recipe: Recipe, count: int) -> bool:
         """On the slowest request, if that leaves enough of the budget to run the best count on every request."""
         runner = self.runner
-        reserve = sum(runner.steps) * (self.best[1] if self.best else self.steps) / self.steps
+        reserve = sum(runner.steps) * self.count / self.steps
         if not self._affords(count + 1 + reserve, 1 + len(runner.steps)):
             return False
         self.start(f"timing {setting.spelled(recipe.ingredients) or 'steps'}")

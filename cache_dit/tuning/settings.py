@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,10 @@ _DIAL_KEYWORDS = ("speedup", "min_computed_steps", "num_inference_steps")
 
 def switched_on(settings: Mapping[str, Any], names: Iterable[str]) -> Keywords:
     return {name: settings[name] for name in names if settings.get(name) is not None and settings[name] is not False}
+
+
+def without(settings: Mapping[str, Any], names: Container[str]) -> Keywords:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 def on_model(settings: Mapping[str, Any]) -> Keywords:

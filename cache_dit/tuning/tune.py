@@ -16,13 +16,12 @@ from cache_dit.caching.plans.recording import Recorder
 from cache_dit.caching.settings import MODEL_SETTINGS
 from cache_dit.logger import init_logger
 from cache_dit.models.protocols import Pipeline
-from cache_dit.optimize import kernels
 from cache_dit.tuning import metrics
 from cache_dit.tuning import requests as request
 from cache_dit.tuning import settings as setting
 from cache_dit.tuning.results import Kind, Result, optimizations_in_words
 from cache_dit.tuning.runner import Runner, check_pipeline, versions
-from cache_dit.tuning.search import LOSSLESS, Floor, Recipe, Search, SearchStopped
+from cache_dit.tuning.search import LOSSLESS, Floor, Recipe, Search, SearchStopped, is_lossless
 from cache_dit.tuning.settings import Keywords
 
 logger = init_logger(__name__)
@@ -45,6 +44,7 @@ class Tuned(Result):
     fitted: list[int] = field(default_factory=list)  # the requests that the plan was learnt from
     dropped: dict[str, str] = field(default_factory=dict)  # why, by ingredient
     stopped: str | None = None  # why the search ended early
+    untried: list[int] = field(default_factory=list)  # the lower numbers of computed steps that it did not get to
     measured_on: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -79,6 +79,9 @@ class Tuned(Result):
             lines.append(f"Measured with: {words}.")
         lines += [f"Dropped {ingredient}, {reason}" for ingredient, reason in self.dropped.items()]
         lines += [f"The search stopped early, as {self.stopped}. This is the best so far."] * bool(self.stopped)
+        if self.untried:
+            most = f"{len(self.untried)} lower numbers were not tried, the highest being {self.untried[-1]}"
+            lines.append(f"Fewer computed steps may hold the floor too: {most}. More requests give a longer search.")
         return lines + self.notes
 
     def __repr__(self) -> str:
@@ -101,19 +104,24 @@ def tune(
     given here is fixed, and None or False turns it off. The requests are those of `compare`. `calibrate` also learns
     a plan from some of them. After `max_seconds` or Ctrl-C it returns the best so far. The pipeline is left as it was.
     """
-    deadline = time.monotonic() + _checked_limit(max_seconds)
+    for name, value in (("min_psnr", min_psnr), ("max_lpips", max_lpips), ("max_seconds", max_seconds)):
+        if value is not None:
+            checks.number(name, value, 0)
+    if min_psnr is None and max_lpips is None:
+        raise TypeError("tune needs a floor: min_psnr, such as 30, or max_lpips, such as 0.1; got None for both")
+    deadline = time.monotonic() + (math.inf if max_seconds is None else max_seconds)
     check_pipeline(pipe)
-    seeded, floor = request.checked(type(pipe), requests), _checked_floor(min_psnr, max_lpips)
+    seeded = request.checked(type(pipe), requests)
     settings, searches_steps = _starting_point(fixed)
     fitted = _to_fit(calibrate, len(seeded), searches_steps and "cache_config" not in settings)
     scorers = {"psnr": metrics.psnr} | ({} if max_lpips is None else {"lpips": metrics.load_lpips()})
     switched_off = {name: _OFF[name] for name in setting.switched_on(optimize.applied(pipe), _OFF)}
-    recipe, stopped = Recipe(settings), None
+    stopped = None
     with (
         Runner(pipe, seeded, scorers, [settings]) as runner,
         tqdm(total=1, bar_format=_BAR, smoothing=0, disable=not runner.ranks.is_first) as progress,
     ):
-        search = Search(runner, floor, deadline, progress)
+        search = Search(runner, Floor(min_psnr, max_lpips), deadline, progress)
         try:
             unset = {name: None for name, value in fixed.items() if value is None}  # it may be misspelt
             runner.check_settings(unset | (LOSSLESS if searches_steps else {}) | settings)
@@ -121,9 +129,9 @@ def tune(
             search.searches_steps = searches_steps and not runner.cannot_skip
             if searches_steps and runner.cannot_skip:
                 search.dropped["speedup"] = f"cannot run here: {runner.cannot_skip}"
-                recipe.settings, fitted = LOSSLESS | setting.on_model(settings), []
-            recipe.settings |= _run_uncached(search, fitted)
-            search.run(recipe, [name for name in setting.OPTIMIZATIONS if name not in fixed])
+                settings, fitted = LOSSLESS | setting.on_model(settings), []
+            settings |= _run_uncached(search, fitted)
+            search.run(settings, [name for name in setting.OPTIMIZATIONS if name not in fixed])
             if fitted:
                 _try_without_plan(search)
         except SearchStopped as reason:
@@ -131,27 +139,11 @@ def tune(
         except KeyboardInterrupt:
             stopped = INTERRUPTED
         progress.update(progress.total - progress.n)
-        best = _tuned(search, recipe, fitted, stopped)
-    best.settings = best.settings | {name: off for name, off in switched_off.items() if name not in best.settings}
+        best = _tuned(search, fitted, stopped)
+    best.settings = best.settings | setting.without(switched_off, best.settings)
     if best.lossless:
         logger.warning("%s", best._findings()[0])
     return best
-
-
-def _checked_limit(max_seconds: float | None) -> float:
-    if max_seconds is None:
-        return math.inf
-    checks.number("max_seconds", max_seconds, 0)
-    return max_seconds
-
-
-def _checked_floor(min_psnr: float | None, max_lpips: float | None) -> Floor:
-    if min_psnr is None and max_lpips is None:
-        raise TypeError("tune needs a floor: min_psnr, such as 30, or max_lpips, such as 0.1; got None for both")
-    for name, value in (("min_psnr", min_psnr), ("max_lpips", max_lpips)):
-        if value is not None:
-            checks.number(name, value, 0)
-    return Floor(min_psnr, max_lpips)
 
 
 def _starting_point(fixed: Keywords) -> tuple[Keywords, bool]:
@@ -195,32 +187,24 @@ def _run_uncached(search: Search, fitted: list[int]) -> Keywords:
 
 def _try_without_plan(search: Search) -> None:
     """The plan was asked for, so it stays unless the dial saves two steps more. One step is within chance."""
-    if search.best and "cache_config" in search.best[0].settings:
-        planned, count = search.best
-        settings = {name: value for name, value in planned.settings.items() if name != "cache_config"}
-        dial = Recipe(settings, planned.ingredients)
+    planned, count = search.best, search.count
+    if "cache_config" in planned.settings:
+        dial = Recipe(setting.without(planned.settings, ["cache_config"]), planned.ingredients)
         search.bisect(dial, count - 2, likely=count - 2)
-        if search.best[0] is dial:
+        if search.best is dial:
             search.dropped["calibrate=True"] = f"slower: the plan needs {count} computed steps, and the dial fewer"
             search.descend(search.steps)
 
 
-def _is_lossless(settings: Keywords) -> bool:
-    others = {name: value for name, value in settings.items() if name not in ("compile", "attention_backend")}
-    return others == LOSSLESS and not kernels.is_lossy(settings.get("attention_backend", "native"))
-
-
-def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None) -> Tuned:
+def _tuned(search: Search, fitted: list[int], stopped: str | None) -> Tuned:
     """The search's best, or else the uncached result."""
-    runner, (recipe, count) = search.runner, search.best or (Recipe(LOSSLESS), search.steps)
+    runner, recipe, count = search.runner, search.best, search.count
     found = recipe.results.get(count)
     dropped = dict(search.dropped)
     for faster in search.faster:
         lossy = setting.switched_on(faster.ingredients, ["quantize_config"])
         dropped[setting.each_spelled(lossy or faster.ingredients)[-1]] = search.why_not(faster)
-    if recipe is not first and not recipe.ingredients and not found and not stopped:
-        dropped[setting.spelled(first.settings)] = search.why_not(first)
-    elif search.searches_steps and count == search.steps and not stopped:
+    if search.searches_steps and count == search.steps and not stopped:
         dropped["speedup"] = search.why_not(recipe)
     if found and recipe.error:
         stopped = stopped or f"a run failed ({recipe.error})"
@@ -228,15 +212,15 @@ def _tuned(search: Search, first: Recipe, fitted: list[int], stopped: str | None
     identical = {"psnr": metrics.IDENTICAL} | dict.fromkeys(runner.metrics.keys() - {"psnr"}, 0.0)
     samples = [replace(sample, scores=identical) for sample in runner.uncached.samples]
     measured = found or replace(runner.uncached, settings=LOSSLESS, name="speedup=1", kind=Kind.CACHED, samples=samples)
-    kept = setting.each_spelled(recipe.ingredients)
     described = runner.described() | {"versions": versions("torch", "diffusers", "torchao")}
     return Tuned(
         **vars(measured),
         floor=str(search.floor),
-        lossless=_is_lossless(measured.settings),
+        lossless=is_lossless(measured.settings),
         miss_rate=1 / (len(runner.requests) - len(fitted) + 1) if found else 0.0,
         fitted=fitted,
-        dropped={name: reason for name, reason in dropped.items() if name not in kept},
+        dropped=setting.without(dropped, setting.each_spelled(recipe.ingredients)),
         stopped=stopped,
+        untried=search.untried() if stopped else [],
         measured_on=described | {"writes": runner.ranks.is_first},
     )

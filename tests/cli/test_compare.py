@@ -16,7 +16,6 @@ from safetensors.torch import save_file
 import cache_dit
 from benchmarks import launch
 from benchmarks.models import reference
-from cache_dit.cli import compare as command
 from cache_dit.cli import loading
 from cache_dit.tuning import measure
 from cache_dit.tuning.requests import SeededRequest
@@ -343,7 +342,6 @@ def test_lpips_joins_the_figures(compare, monkeypatch):
             assert normalize and a.shape == (1, 3, 32, 32)
             return (a - b).square().mean().sqrt()
 
-    monkeypatch.setattr(command, "require", lambda *_: None)
     monkeypatch.setitem(sys.modules, "lpips", types.SimpleNamespace(LPIPS=lambda **_: Network()))
     assert "LPIPS" in compare("--steps", 4, "--lpips").out
     sample = figures(Path("out"))["settings"]["2 steps"]["samples"][0]

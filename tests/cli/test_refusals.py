@@ -1,6 +1,7 @@
 """Each mistake gets one line that names it, before any weights are loaded."""
 
 import http.server
+import json
 import sys
 import threading
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cache_dit.cli import arguments, loading
+from cache_dit.cli import arguments, call, loading
 from tests.cli.support import TINY
 
 
@@ -179,6 +180,7 @@ def test_a_missing_input_picture(compare, no_loading):
         ('{"prompt": "a boot", "image": "cat.png"}', "cat.png"),
         ('{"prompt": "a boot", "output_type": "pil"}', "not allowed"),
         ('{"seed": 1}', "needs 'prompt'"),
+        ('{"prompt": null}', "needs 'prompt'"),
     ],
 )
 @pytest.mark.parametrize("command", ["compare", "tune"])
@@ -196,6 +198,30 @@ def test_how_a_request_file_was_saved_changes_nothing(tmp_path, text):
         {"prompt": "a café at\u2028night", "image": tmp_path / "a.png"},
         {"ip_adapter_image": [tmp_path / "in/b.png"], "seed": 2},
     ]
+
+
+def test_requests_that_were_exported_from_a_table_with_empty_cells(cli):
+    Path("r.jsonl").write_text(
+        '{"prompt":"a boot","num_inference_steps":12.0,"seed":null,"height":32.0,"guidance_scale":null,"image":null}\n'
+        '{"prompt":"a bag","num_inference_steps":null,"seed":7.0,"height":null,"guidance_scale":4.0,"image":null}\n'
+    )
+    cls, found = call.checked(arguments.parse(["tune", str(loading.DEMO), "--requests", "r.jsonl", "--steps", "6"]))
+    assert cls.__name__ == "FluxPipeline" and [json.dumps(each, sort_keys=True) for each in found] == [
+        '{"height": 32, "num_inference_steps": 12, "prompt": "a boot", "seed": 0}',
+        '{"guidance_scale": 4.0, "num_inference_steps": 6, "prompt": "a bag", "seed": 7}',
+    ]
+
+
+def test_a_table_that_is_given_for_prompts_is_not_read_as_text_in_silence(cli, caplog):
+    Path("p.CSV").write_text("Prompt,Category\na boot,Shoes\n")
+    arguments.parse(["tune", "model", "--prompts", "prompts.txt"])
+    arguments.parse(["tune", "model", "--prompts", "p.CSV"])
+    assert len(caplog.messages) == 1 and "whole line of p.CSV" in caplog.text
+
+
+def test_a_misspelt_backend_in_a_file(compare, no_loading):
+    Path("fast.yaml").write_text("attention_backend: flesh")
+    assert "'flesh'" in compare("--config", "fast.yaml").refusal
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from cache_dit.tuning import search, tune
 from cache_dit.tuning.results import Kind, Result, Sample
 from cache_dit.tuning.runner import fewer_steps
-from cache_dit.tuning.settings import OPTIMIZATIONS
+from cache_dit.tuning.settings import OPTIMIZATIONS, spelled
 
 INT8, FP8 = "quantize_config='int8_per_row'", "quantize_config='float8_per_row'"
 
@@ -51,13 +51,13 @@ class Table:
         return [self.seconds(settings) for _ in range(count)]
 
 
-def tuned(table, open_keywords=OPTIMIZATIONS[:2]):
-    found, recipe = search.Search(table, search.Floor(30, None), math.inf, tqdm(disable=True)), search.Recipe({})
+def tuned(table, open_keywords=OPTIMIZATIONS[:2], **fixed):
+    found = search.Search(table, search.Floor(30, None), math.inf, tqdm(disable=True))
     try:
-        found.run(recipe, open_keywords)
+        found.run(fixed, open_keywords)
     except search.SearchStopped as reason:
-        return tune._tuned(found, recipe, [], str(reason))
-    return tune._tuned(found, recipe, [], None)
+        return tune._tuned(found, [], str(reason))
+    return tune._tuned(found, [], None)
 
 
 @pytest.mark.parametrize("requests", [1, 2, 5, 19])
@@ -77,6 +77,19 @@ def test_it_finds_the_fewest_steps_within_its_budget_though_fidelity_is_uneven(r
         fewest = min((count for count in scores if min(scores[count]) >= 30), default=steps)
         assert best.stopped or fewer_steps(steps, best.settings["speedup"]) == fewest
         assert not best.stopped or requests * 6 < steps
+        assert fewer_steps(steps, best.settings["speedup"]) == fewest or fewest in best.untried
+        assert ("were not tried" in str(best)) == bool(best.untried)
+
+
+def test_a_count_that_has_held_is_kept_when_the_budget_ends_the_bisection():
+    best = tuned(Table(1, 100, lambda _, count, index: count - 55, None), [])
+    assert 85 < len(best.computed_steps) < 100 and best.stopped and 85 in best.untried
+
+
+def test_a_pause_of_the_machine_does_not_shorten_the_search():
+    paused, steady = (Table(1, 28, psnr_with(0), None) for _ in range(2))
+    paused.uncached.samples[0].seconds = 10_000
+    assert tuned(paused, []).stopped is tuned(steady, []).stopped is None and paused.work == steady.work
 
 
 def psnr_with(loss):
@@ -105,6 +118,17 @@ def test_it_spends_the_floor_where_that_buys_the_most_time(compiled, quantized, 
     assert best.settings.keys() - {"speedup"} == kept
     assert len(best.computed_steps) == 10 + loss * ("quantize_config" in kept)
     assert {name: why.partition(":")[0] for name, why in best.dropped.items()} == dropped | {FP8: "not installed"}
+
+
+@pytest.mark.parametrize("lossy", [{"quantize_config": "int8_per_row"}, {"attention_backend": "sage"}])
+@pytest.mark.parametrize("compiles", [True, False])
+def test_of_fixed_settings_that_miss_the_floor_the_lossy_ones_are_dropped_first(lossy, compiles):
+    def psnr(settings, count, index):
+        return 20 + count - 99 * any(name in settings for name in [*lossy, *["compile"] * (not compiles)])
+
+    best = tuned(Table(19, 28, psnr, None), [], compile=True, **lossy)
+    assert best.settings == {"speedup": 2.8} | ({"compile": True} if compiles else {})
+    assert list(best.dropped) == [spelled(lossy)] + ["compile=True"] * (not compiles)
 
 
 def noisy(draw, gain):
