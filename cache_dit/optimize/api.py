@@ -41,7 +41,7 @@ class _Changes:
             self.compilers = _compilers(target, compilation.options_of(compile))
         if attention_backend is not None:
             name = attention.name_of(attention_backend)
-            self.backends = {model: _backend(model, name) for model in pipelines.models_of(target)}
+            self.backends = {model: attention.choice_for(model, name) for model in pipelines.models_of(target)}
         self.jobs = [] if quantize_config is None else quantization.jobs(target, config_of(quantize_config))
         self.denoisers = pipelines.models_of(target) if self.jobs else []
 
@@ -92,7 +92,7 @@ def temporarily(
     changes.backends = dict.fromkeys(states) | changes.backends
     with ExitStack() as stack:
         compilers = {model: state.compiler for model, state in states.items()}
-        stack.callback(_install, compilers, {model: state.backend for model, state in states.items()})
+        stack.callback(_install, compilers, {model: attention.choice_of(model) for model in states})
         for state in states.values():  # a warning that is given inside is not used up
             stack.callback(setattr, state.notes, "codes", state.notes.codes)
             state.notes.codes = {}
@@ -105,11 +105,11 @@ def temporarily(
 def applied(target: Target) -> dict[str, Any]:
     """What is on, in plain JSON, under the names of `prepare`'s keywords. "auto" gives its choice once it has one."""
     found: dict[str, Any] = {}
-    for state in map(state_of, reversed(pipelines.models_of(target))):
-        if state.compiler:
-            found["compile"] = plain(state.compiler.options) or True
-        if state.backend:
-            found["attention_backend"] = state.backend.name
+    for model in reversed(pipelines.models_of(target)):
+        if compiler := state_of(model).compiler:
+            found["compile"] = plain(compiler.options) or True
+        if backend := attention.choice_of(model):
+            found["attention_backend"] = backend.name
     denoisers = pipelines.denoisers(target)
     parts = pipelines.components(target) if pipelines.is_pipeline(target) else denoisers
     records = {
@@ -160,12 +160,6 @@ def _compilers(target: Target, options: compilation.Options | None) -> dict[Modu
     for vae in compilation.image_vaes(target):
         found[vae] = BlockCompiler([vae.get_submodule("decoder")], options, state_of(vae).notes, gpu_only=True)
     return found
-
-
-def _backend(model: Module, name: str) -> attention.BackendChoice:
-    """Asking for "auto" again keeps what it has measured."""
-    current = state_of(model).backend
-    return current if current and current.asked == name else attention.BackendChoice(model, name)
 
 
 def _install(

@@ -19,6 +19,8 @@ from cache_dit.parallel.comm.group import RankGroup
 
 AUTO, DEFAULT = "auto", "native"
 _ALIASES = {"_sdpa_cudnn": "_native_cudnn", "sage3": "sage_blackwell_hub"}  # cache-dit's names
+# On the model, so that a copy has it too: the choice, what the processors were given, and what each had before.
+_RECORD = "_cache_dit_attention_backend"
 _LEAST_GAIN = 1.03  # below which the timer's noise would decide
 
 
@@ -35,14 +37,11 @@ def name_of(setting: object) -> str:
 
 
 class BackendChoice:
-    """One model's choice. Making it refuses what must be refused, and changes nothing."""
+    """One model's choice: what was `asked` for, and the `name` that "auto" has found for it."""
 
-    def __init__(self, model: Module, name: str) -> None:
-        if name not in (AUTO, DEFAULT):
-            _check_named(model, name)
-        self.asked = self.name = name
+    def __init__(self, asked: str, name: str) -> None:
+        self.asked, self.name = asked, name
         self.replaced: list[tuple[object, object]] = []
-        self.given: object = None
         self.chosen_for: tuple[object, ...] | None = None
         self.may_mask = False
 
@@ -59,24 +58,17 @@ class BackendChoice:
                 )
             self.name = DEFAULT
             return
-        self._use(self.name)
+        self._use(model, self.name)
         if self.asked == AUTO:
             set_check(model, "attention", self._choose)
         elif kernels.is_lossy(self.name):
             set_check(model, "attention", self._check_lossy)
 
-    def take_off(self, model: Module) -> None:
-        set_check(model, "attention", None)
-        for processor, before in self.replaced:
-            if vars(processor).get(internals.ATTENTION_BACKEND) is self.given:  # else the user has set another since
-                del vars(processor)[internals.ATTENTION_BACKEND]
-                if before is not None:
-                    vars(processor)[internals.ATTENTION_BACKEND] = before
-
-    def _use(self, name: str) -> None:
-        self.name, self.given = name, attention.backends()[DEFAULT if name == AUTO else name]
+    def _use(self, model: Module, name: str) -> None:
+        self.name, given = name, attention.backends()[DEFAULT if name == AUTO else name]
+        vars(model)[_RECORD] = self.asked, name, given, self.replaced
         for processor, _ in self.replaced:
-            vars(processor)[internals.ATTENTION_BACKEND] = self.given
+            vars(processor)[internals.ATTENTION_BACKEND] = given
 
     def _choose(self, call: Call) -> None:
         """Time the backends on the first block's attentions. Only what may rule the winner out repeats that."""
@@ -89,7 +81,7 @@ class BackendChoice:
         situation = first.device, first.dtype, self.may_mask, sharded and weakref.ref(sharded)
         if situation == self.chosen_for:
             return
-        self._use(DEFAULT)
+        self._use(model, DEFAULT)
         names = _candidates(model)
         seconds = dict.fromkeys(names, 0.0)
 
@@ -109,17 +101,17 @@ class BackendChoice:
         if sharded:
             seconds = _slowest_of_ranks(sharded.group, seconds)  # type: ignore[attr-defined]
         best = min(seconds, key=seconds.__getitem__)
-        self._use(best if seconds[best] * _LEAST_GAIN < seconds[DEFAULT] else DEFAULT)
+        self._use(model, best if seconds[best] * _LEAST_GAIN < seconds[DEFAULT] else DEFAULT)
         self.chosen_for = situation
 
     def _check_lossy(self, call: Call) -> None:
         """Compare the backend with the default in every attention of the first call. Some models overflow its range."""
         model, name, errors = call.target, self.name, [0.0]
         set_check(model, "attention", None)
-        self._use(DEFAULT)
+        self._use(model, DEFAULT)
         watch = functools.partial(_watch, lambda sample: errors.append(sample.error(name)))
         failure = trial.run(call, {model: watch})
-        self._use(name)
+        self._use(model, name)
         notes, owner = state_of(model).notes, type(model).__name__
         if max(errors) > outliers.TOLERANCE:
             notes.warn_once(
@@ -131,11 +123,29 @@ class BackendChoice:
             notes.warn_once("trial_failed", f"attention_backend={name!r} was not checked on {owner} ({failure}).")
 
 
+def choice_for(model: Module, name: str) -> BackendChoice:
+    """Refuse what must be refused, and change nothing. Asking for "auto" again keeps what it has measured."""
+    if name not in (AUTO, DEFAULT):
+        _check_named(model, name)
+    current = choice_of(model)
+    return current if current and current.asked == name else BackendChoice(name, name)
+
+
+def choice_of(model: Module) -> BackendChoice | None:
+    record = vars(model).get(_RECORD)
+    return state_of(model).backend or (BackendChoice(*record[:2]) if record else None)
+
+
 def install(model: Module, backend: BackendChoice | None) -> None:
-    state = state_of(model)
-    if state.backend:
-        state.backend.take_off(model)
-    state.backend = backend
+    """Replace the model's backend, which it may have from the model that it is a copy of."""
+    set_check(model, "attention", None)
+    *_, given, replaced = vars(model).pop(_RECORD, (None, ()))
+    for processor, before in replaced:
+        if vars(processor).get(internals.ATTENTION_BACKEND) == given:  # else the user has set another since
+            del vars(processor)[internals.ATTENTION_BACKEND]
+            if before is not None:
+                vars(processor)[internals.ATTENTION_BACKEND] = before
+    state_of(model).backend = backend
     if backend:
         backend.put_on(model)
 

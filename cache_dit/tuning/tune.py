@@ -80,8 +80,7 @@ class Tuned(Result):
         lines += [f"Dropped {ingredient}, {reason}" for ingredient, reason in self.dropped.items()]
         lines += [f"The search stopped early, as {self.stopped}. This is the best so far."] * bool(self.stopped)
         if self.untried:
-            most = f"{len(self.untried)} lower numbers were not tried, the highest being {self.untried[-1]}"
-            lines.append(f"Fewer computed steps may hold the floor too: {most}. More requests give a longer search.")
+            lines.append(f"Fewer computed steps may hold the floor too: {self.untried} were not tried.")
         return lines + self.notes
 
     def __repr__(self) -> str:

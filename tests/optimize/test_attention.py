@@ -1,5 +1,8 @@
 """A backend belongs to one model, and "auto" keeps the fastest of those that are right."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,6 +56,21 @@ def test_a_named_backend_is_one_models_and_comes_off():
     assert backends(pipe) == {"_native_math"}
     cache_dit.disable_cache(cache_dit.enable_cache(pipe, speedup=2))
     assert torch.equal(picture(pipe), expected)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_has_the_backend_as_its_own_and_can_take_it_off(copied):
+    pipe, other = short(), short()
+    expected = picture(pipe)
+    cache_dit.enable_cache(pipe, attention_backend="_native_math")
+    other.transformer = copied(pipe.transformer)
+    assert optimize.applied(other) == {"attention_backend": "_native_math"}
+    with optimize.temporarily(other):
+        assert backends(other) == {"native"}
+    assert backends(other) == {"_native_math"}
+    cache_dit.disable_cache(other)
+    assert torch.equal(picture(other), expected) and optimize.applied(other) == {}
+    assert backends(pipe) == {"_native_math"} and "cache_dit" not in " ".join(vars(other.transformer))
 
 
 def test_auto_keeps_the_fastest_exact_backend(install):
