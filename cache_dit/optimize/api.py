@@ -29,42 +29,27 @@ def check(*, compile: object = None, quantize_config: object = None, attention_b
         attention.name_of(attention_backend)
 
 
-class _Changes:
-    """What some settings do to a target. Making it refuses what must be refused, and changes nothing."""
-
-    def __init__(
-        self, target: Target, compile: object = None, quantize_config: object = None, attention_backend: object = None
-    ) -> None:
-        self.compilers: dict[Module, BlockCompiler | None] = {}
-        self.backends: dict[Module, attention.BackendChoice | None] = {}
-        if compile is not None:
-            self.compilers = _compilers(target, compilation.options_of(compile))
-        if attention_backend is not None:
-            name = attention.name_of(attention_backend)
-            self.backends = {model: attention.choice_for(model, name) for model in pipelines.models_of(target)}
-        self.jobs = [] if quantize_config is None else quantization.jobs(target, config_of(quantize_config))
-        self.denoisers = pipelines.models_of(target) if self.jobs else []
-
-    def apply(self) -> None:
-        for job in self.jobs:
-            job.run()
-        self.install()
-
-    def install(self) -> None:
-        _install(self.compilers, self.backends)
-        for job in self.jobs:
-            if job.model in self.denoisers:  # a text encoder is quantised for its memory
-                job.warn_if_slow(any(map(hooks.graph_of, trees.submodules(job.model))))
-
-
 def prepare(
     target: Target, *, compile: object = None, quantize_config: object = None, attention_backend: object = None
-) -> Callable[[], None]:
+) -> Callable[..., None]:
     """Refuse what must be refused, and return a function that applies the rest.
 
-    None leaves a thing as it is, and `compile=False` turns compilation off.
+    None leaves a thing as it is, and `compile=False` turns compilation off. If the function is given an `ExitStack`,
+    the weights stay quantised only until that closes.
     """
-    return _Changes(target, compile, quantize_config, attention_backend).apply
+    compilers = {} if compile is None else _compilers(target, compilation.options_of(compile))
+    backends = {} if attention_backend is None else _backends(target, attention.name_of(attention_backend))
+    jobs = [] if quantize_config is None else quantization.jobs(target, config_of(quantize_config))
+
+    def apply(until: ExitStack | None = None) -> None:
+        for job in jobs:
+            job.run(until)
+        _install(compilers, backends)
+        for job in jobs:
+            if job.model in pipelines.models_of(target):  # a text encoder is quantised for its memory
+                job.warn_if_slow(any(map(hooks.graph_of, trees.submodules(job.model))))
+
+    return apply
 
 
 def quantize(module: _Model, quantize_config: object = None, **kwargs: object) -> _Model:
@@ -83,22 +68,17 @@ def undo(target: Target) -> None:
 
 
 @contextmanager
-def temporarily(
-    target: Target, *, compile: object = None, quantize_config: object = None, attention_backend: object = None
-) -> Iterator[None]:
-    """Inside, exactly these are on, beside weights that were quantised before. Afterwards all is as it was."""
-    changes = _Changes(target, False if compile is None else compile, quantize_config, attention_backend)
-    states = {model: state_of(model) for model in _models(target)}
-    changes.backends = dict.fromkeys(states) | changes.backends
+def temporarily(target: Target, **settings: object) -> Iterator[None]:
+    """Inside, exactly these keywords of `prepare` are on, beside weights that were quantised before."""
+    apply, states = prepare(target, **settings), {model: state_of(model) for model in _models(target)}
     with ExitStack() as stack:
         compilers = {model: state.compiler for model, state in states.items()}
         stack.callback(_install, compilers, {model: attention.choice_of(model) for model in states})
         for state in states.values():  # a warning that is given inside is not used up
             stack.callback(setattr, state.notes, "codes", state.notes.codes)
             state.notes.codes = {}
-        for job in changes.jobs:
-            stack.enter_context(job.temporarily())
-        changes.install()
+        undo(target)
+        apply(stack)
         yield
 
 
@@ -160,6 +140,10 @@ def _compilers(target: Target, options: compilation.Options | None) -> dict[Modu
     for vae in compilation.image_vaes(target):
         found[vae] = BlockCompiler([vae.get_submodule("decoder")], options, state_of(vae).notes, gpu_only=True)
     return found
+
+
+def _backends(target: Target, name: str) -> dict[Module, attention.BackendChoice | None]:
+    return {model: attention.choice_for(model, name) for model in pipelines.models_of(target)}
 
 
 def _install(

@@ -3,8 +3,8 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 
 import torch
 from torch import Tensor, nn
@@ -40,12 +40,22 @@ class Quantization:
             quant_types.check_runs(kind, device, dtype)
         self.uses = list(uses)
 
-    def run(self, replaced: Callable[[Module, Tensor], None] | None = None) -> None:
-        """Small layers come first: what they free makes room for the temporary copies of the large ones."""
+    def run(self, until: ExitStack | None = None) -> None:
+        """Small layers come first: what they free makes room for the temporary copies of the large ones.
+
+        With a stack, the original weights wait in host memory until it closes.
+        """
+        if until:
+            until.callback(set_check, self.model, "outliers", None)
+            until.callback(vars(self.model).pop, _RECORD, None)
         left: dict[str, str] = {}
         for name, (layer, kind) in sorted(self.layers.items(), key=lambda item: item[1][0].weight.numel()):
-            if reason := _quantize_layer(layer, kind, replaced):
+            if until:
+                until.callback(_put_back, layer, original := layer.weight)
+            if reason := _quantize_layer(layer, kind):
                 left[name] = reason
+            elif until:
+                original.data = original.data.cpu()
         done = {name: kind for name, (_, kind) in self.layers.items() if name not in left}
         vars(self.model)[_RECORD] = describe(self.config)
         if watched := [name for name, kind in done.items() if quant_types.quantizes_inputs(kind)]:
@@ -68,27 +78,6 @@ class Quantization:
         if slow and not compiled:
             text = f"Without compile=True, quantising as {', '.join(slow)} saves memory but makes the model slower."
             notes.warn_once("slow_quantization", text)
-
-    @contextmanager
-    def temporarily(self) -> Iterator[None]:
-        """The original weights wait in host memory."""
-        originals: dict[Module, Tensor] = {}
-
-        def keep(layer: Module, weight: Tensor) -> None:
-            originals[layer] = weight
-            weight.data = weight.data.cpu()
-
-        try:
-            self.run(keep)
-            yield
-        finally:
-            set_check(self.model, "outliers", None)
-            vars(self.model).pop(_RECORD, None)
-            for layer, weight in originals.items():
-                weights = internals.weight_table(layer)
-                with torch.inference_mode(weight.is_inference()):
-                    weight.data = weight.data.to(weights["weight"].device)
-                weights["weight"] = weight
 
 
 def jobs(target: object, config: QuantizeConfig) -> list[Quantization]:
@@ -161,7 +150,7 @@ def _device_for(weight: Tensor) -> torch.device:
     return torch.device("cuda") if weight.is_cpu and torch.cuda.is_available() else weight.device
 
 
-def _quantize_layer(layer: nn.Linear, kind: object, replaced: Callable[[Module, Tensor], None] | None) -> str | None:
+def _quantize_layer(layer: nn.Linear, kind: object) -> str | None:
     """Returns why the layer was left as it is, if so."""
     original = layer.weight
     with torch.inference_mode(False), torch.no_grad():
@@ -175,9 +164,14 @@ def _quantize_layer(layer: nn.Linear, kind: object, replaced: Callable[[Module, 
         except (AssertionError, RuntimeError) as failure:
             return first_line(failure)
         layer.weight = nn.Parameter(new.to(original.device), requires_grad=False)
-    if replaced:
-        replaced(layer, original)
     return None
+
+
+def _put_back(layer: nn.Linear, original: Tensor) -> None:
+    table = internals.weight_table(layer)
+    with torch.inference_mode(original.is_inference()):
+        original.data = original.data.to(table["weight"].device)
+    table["weight"] = original
 
 
 def _has_vnni() -> bool:

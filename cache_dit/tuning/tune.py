@@ -80,7 +80,8 @@ class Tuned(Result):
         lines += [f"Dropped {ingredient}, {reason}" for ingredient, reason in self.dropped.items()]
         lines += [f"The search stopped early, as {self.stopped}. This is the best so far."] * bool(self.stopped)
         if self.untried:
-            lines.append(f"Fewer computed steps may hold the floor too: {self.untried} were not tried.")
+            lowest, highest = self.untried[0], self.untried[-1]
+            lines.append(f"Fewer computed steps may hold too: from {lowest} to {highest}, not all were tried.")
         return lines + self.notes
 
     def __repr__(self) -> str:

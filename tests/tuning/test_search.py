@@ -78,7 +78,7 @@ def test_it_finds_the_fewest_steps_within_its_budget_though_fidelity_is_uneven(r
         assert best.stopped or fewer_steps(steps, best.settings["speedup"]) == fewest
         assert not best.stopped or requests * 6 < steps
         assert fewer_steps(steps, best.settings["speedup"]) == fewest or fewest in best.untried
-        assert ("were not tried" in str(best)) == bool(best.untried)
+        assert ("not all were tried" in str(best)) == bool(best.untried)
 
 
 def test_a_count_that_has_held_is_kept_when_the_budget_ends_the_bisection():
