@@ -9,6 +9,7 @@ from torch import nn
 
 from benchmarks.models import reference
 from cache_dit import optimize
+from cache_dit.models.weights import is_plain
 from cache_dit.optimize import QuantizeConfig, quant_types
 from tests.optimize.support import OFFLOADS, close, codes, load_lora, picture, short
 from tests.workflows import scenes
@@ -24,7 +25,7 @@ def float8(monkeypatch):
 
 
 def quantized(model):
-    return {name for name, weight in model.named_parameters() if quant_types.is_quantized(weight)}
+    return {name for name, weight in model.named_parameters() if not is_plain(weight)}
 
 
 def warnings_of(caplog):
