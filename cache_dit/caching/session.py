@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -37,10 +37,11 @@ class PipelineSession:
 
     def adopt(self, pipe: Target) -> None:
         """`pipe` is a copy that has come with this session."""
-        _mark(pipe, self)
-        if manager := getattr(self.policy, "manager", None):
-            for model in pipelines.denoisers(pipe).values():
-                expose_manager(model, manager)
+        with suppress(AttributeError, TypeError):  # it has no model now, or the copy began at one, which is half made
+            _mark(pipe, self)
+            if manager := getattr(self.policy, "manager", None):
+                for model in pipelines.denoisers(pipe).values():
+                    expose_manager(model, manager)
 
     def __call__(self, call: Call) -> object:
         pipe, notes = call.target, Notes(self.notes)

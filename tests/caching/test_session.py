@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import cache_dit
-from tests.support.loops import POLICIES, TEXTS, Field, Pipeline, each_policy
+from tests.support.loops import POLICIES, TEXTS, Field, Pipeline, each_policy, sample_with
 
 
 def stats(target):
@@ -75,6 +75,21 @@ def test_ending_an_override_ends_no_other(elsewhere):
     assert computed(pipe) == 12 and not stats(pipe).notes
 
 
+def test_an_override_that_another_task_has_closed_reaches_no_later_task():
+    pipe = cache_dit.enable_cache(Pipeline(), speedup=2)
+
+    async def stream():
+        with cache_dit.override(speedup=4):
+            yield computed(pipe)
+
+    async def main():
+        first = await anext(items := stream())
+        await asyncio.create_task(items.aclose())  # as the event loop does with one that is dropped
+        return first, await asyncio.to_thread(computed, pipe)
+
+    assert asyncio.run(main()) == (6, 12) and not stats(pipe).notes
+
+
 def test_a_task_that_outlives_its_override_says_so_once(served, caplog):
     pipe, target = served
 
@@ -123,6 +138,29 @@ def test_a_copy_of_a_pipelines_transformer_is_marked_only_inside_a_copy_of_the_p
     assert vars(twin.transformer).keys() == vars(pipe.transformer).keys() and twin.transformer._is_cached
     cache_dit.disable_cache(twin)
     assert vars(twin.transformer).keys() == vars(Field()).keys() and pipe.transformer._is_cached
+
+
+def test_a_transformer_that_refers_to_its_pipeline_can_be_copied():
+    pipe = cache_dit.enable_cache(Pipeline(), speedup=2)
+    pipe.transformer.owner = pipe
+    assert computed(copy.deepcopy(pipe.transformer).owner) == 12
+
+
+@pytest.mark.parametrize("steps", [4, 20])
+def test_a_pipeline_with_a_scheduler_for_each_request_is_told_to_wrap_those(steps):
+    class Serving(Pipeline):
+        def __call__(self):
+            return sample_with(self.transformer, copy.deepcopy(self.scheduler), steps)
+
+    pipe = cache_dit.enable_cache(Serving(), speedup=2)
+    assert pipe().equal(Serving()()) and ["wrap_scheduler" in note for note in stats(pipe).notes] == [True]
+
+
+def test_a_short_bare_loop_is_not_taken_for_a_distilled_models():
+    pipe = Pipeline()
+    cache_dit.enable_cache(pipe.transformer, num_inference_steps=5)
+    pipe(20, start=5, stop=10)
+    assert stats(pipe.transformer).reasons == ["few_steps"] and "distilled" not in stats(pipe.transformer).notes[0]
 
 
 def test_the_transformer_may_be_a_class_attribute():

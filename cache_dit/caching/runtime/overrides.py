@@ -1,13 +1,11 @@
 """Settings that replace a cache's own for a while, in one thread or task."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from cache_dit.caching.runtime.run import Policy
-from cache_dit.caching.runtime.stats import callers
 from cache_dit.logger import Warn
 from cache_dit.models.protocols import Target
 
@@ -26,16 +24,16 @@ class _Block:
     """A `with` block. Those in generators end in any order, and perhaps in another thread or task than they began."""
 
     override: Override | None
-    caller: weakref.ref[object]
     ended: bool = False
+    abandoned: bool = False  # it has ended elsewhere, and so could not be taken out of its own context
 
 
 _blocks: ContextVar[tuple[_Block, ...]] = ContextVar("cache_dit_overrides", default=())
 
 
-def _current() -> list[_Block]:
+def _current() -> tuple[_Block, ...]:
     """The blocks that this thread or task is in, or was started in."""
-    return [block for block in _blocks.get() if not (block.ended and block.caller() is callers()[-1])]
+    return tuple(block for block in _blocks.get() if not block.abandoned)
 
 
 def in_force(warn_once: Warn | None = None) -> Override | None:
@@ -56,12 +54,17 @@ def in_force(warn_once: Warn | None = None) -> Override | None:
 @contextmanager
 def applied(override: Override | None) -> Iterator[None]:
     """Put `override` in force for a `with` block. None gives each cache its own settings again."""
-    outer, block = _current(), _Block(override, weakref.ref(callers()[-1]))
+    outer, block = _current(), _Block(override)
     if override and outer and outer[-1].override:
         override.steps = override.steps or outer[-1].override.steps
+    home = _blocks.set(outer)  # only this context can reset it
     try:
         _blocks.set((*outer, block))
         yield
     finally:
-        block.ended = True
-        _blocks.set(tuple(other for other in _blocks.get() if other is not block))
+        block.ended, others = True, tuple(other for other in _blocks.get() if other is not block)
+        try:
+            _blocks.reset(home)
+        except ValueError:
+            block.abandoned = True
+        _blocks.set(others)

@@ -11,7 +11,7 @@ from torch.nn import Module
 from cache_dit import hooks, trees
 from cache_dit.caching.runtime.cohorts import BatchRun
 from cache_dit.caching.runtime.conditions import Snapshot
-from cache_dit.caching.runtime.run import Policy
+from cache_dit.caching.runtime.run import MAX_CALLS, Policy
 from cache_dit.caching.runtime.timesteps import Timestep, Timesteps, level
 from cache_dit.caching.runtime.tracker import time_of
 from cache_dit.hooks import Call, Handler, HookOrder
@@ -20,6 +20,10 @@ from cache_dit.models import conventions, internals, pipelines
 from cache_dit.models.protocols import Pipeline, Scheduler
 
 LATENT_EDIT = 0.25  # moving a sample by more of its norm starts another trajectory; masks do less
+_UNSTEPPED = (
+    "the pipeline did not step its scheduler, so its steps cannot be told apart; enable the cache on its model instead,"
+    " with num_inference_steps=, or give each request's own scheduler to cache_dit.wrap_scheduler"
+)
 
 
 class PipelineRun(BatchRun):
@@ -70,11 +74,7 @@ class PipelineRun(BatchRun):
             )
             self._work[name] = [(step, 1.0) for step in range(self._unseen_steps or self._steps_taken_elsewhere())]
         elif not self.followed:
-            self.fall_back(
-                "unfollowed_loop",
-                f"the pipeline did not step its scheduler, so its steps cannot be told apart; enable the cache on its"
-                f" {name} instead, with num_inference_steps=",
-            )
+            self.fall_back("unfollowed_loop", _UNSTEPPED)
 
     def _steps_taken_elsewhere(self) -> int:
         """The length of a loop that another thread has run during this call, as far as its scheduler shows it."""
@@ -112,6 +112,8 @@ class PipelineRun(BatchRun):
     def _count_unstepped(self, call: Call) -> None:
         if call.target not in self.controlnets.values():
             self._unstepped += bool(self.see(time_of(call)))
+        if self._unstepped > 1 and len(self.calls) == MAX_CALLS:  # these are not one step's calls
+            self.fall_back("unfollowed_loop", _UNSTEPPED)
 
     def _rewound(self, call: Call, step: int) -> int:
         """By how many steps the pipeline has gone back since the scheduler's last one, if `step` should be next."""

@@ -58,7 +58,8 @@ class Dial:
 
     def forecaster(self, solver: Solver, size: int, key: PlanKey, warn_once: Warn) -> Forecaster:
         img2img = solver.start > 0 or solver.sigmas[0] < _PURE_NOISE
-        count = budget(solver.steps, self.speedup, warn_once, self.min_computed_steps, img2img)
+        why = "a low `strength` leaves too few to forecast from" if img2img else "distilled models have no slack"
+        count = budget(solver.steps, self.speedup, warn_once, self.min_computed_steps, why)
         return Forecaster(solver, _schedule(solver, count, size))
 
 

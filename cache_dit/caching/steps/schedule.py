@@ -34,8 +34,11 @@ def spacing_for(solver: Solver) -> Spacing:
     return Spacing(first=0.25) if solver.clips else DEFAULT
 
 
-def budget(steps: int, speedup: float | None, warn_once: Warn, least: int | None = None, img2img: bool = False) -> int:
-    """How many of `steps` run the model. Where the user's `least` decides that, there is nothing to warn of."""
+def budget(steps: int, speedup: float | None, warn_once: Warn, least: int | None = None, why: str = "") -> int:
+    """How many of `steps` run the model. Where the user's `least` decides that, there is nothing to warn of.
+
+    `why` tells the user why a short loop has none to spare, if we know what kind of loop it is.
+    """
     if speedup is not None:
         count = math.floor(steps / speedup + 1e-9)
     elif steps >= FULL_SAVING:
@@ -45,7 +48,7 @@ def budget(steps: int, speedup: float | None, warn_once: Warn, least: int | None
     if least is not None and least >= count:
         return min(least, steps)
     if speedup is None and count == steps:
-        why = "a low `strength` leaves too few to forecast from" if img2img else "distilled models have no slack"
+        why = why or "there are too few to forecast from"
         warn_once("few_steps", f"Nothing is skipped at {FEW_STEPS} steps or fewer: {why}. Pass speedup= to skip some.")
     elif steps == 1 and not count:
         warn_once("few_steps", "A loop of one step has none to skip. Pass min_computed_steps=1 to accept that.")
