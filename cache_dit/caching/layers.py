@@ -9,10 +9,9 @@ from typing import Any
 from torch.nn import Module
 
 from cache_dit import checks, hooks, trees
-from cache_dit.caching.forecast import LinearForecaster
 from cache_dit.caching.runtime.run import Branch, Cache, Run
 from cache_dit.caching.runtime.stats import CacheStats
-from cache_dit.caching.storage import LastValue, OutputForecaster, TensorForecaster, TensorStore
+from cache_dit.caching.storage import LastValue, LinearForecaster, OutputForecaster
 from cache_dit.hooks import Call
 from cache_dit.models import blocks
 
@@ -72,18 +71,6 @@ class LayerCache:
         return _Layers(run, self)
 
 
-class _Stored(OutputForecaster):
-    def __init__(self, policy: LayerCache) -> None:
-        stores: list[TensorStore] = []
-
-        def forecaster() -> TensorForecaster:
-            stores.append(TensorStore(policy.offload))
-            return LinearForecaster(stores[-1]) if policy.config.forecast else LastValue(stores[-1])
-
-        super().__init__(forecaster)
-        self.stores = stores
-
-
 class _Layers(Cache):
     stores_activations = True
 
@@ -98,8 +85,8 @@ class _Layers(Cache):
             self.fractions[branch.model] = {layer: _size(layer) / total for layer in self.policy.layers(call.target)}
         fractions, config, step = self.fractions[branch.model], self.policy.config, self.run.step
         due = step < config.warmup_steps or step % config.interval == 0
-        upcoming = list(branch.memory.values())  # in the order of their calls
-        following = dict(itertools.pairwise(upcoming))
+        forecaster = LinearForecaster if config.forecast else LastValue
+        following = dict(itertools.pairwise(branch.memory.values()))  # they are in the order of their calls
         calls: Counter[Module] = Counter()
         skipped: set[Module] = set()
 
@@ -113,7 +100,8 @@ class _Layers(Cache):
             if due or key not in branch.memory:
                 output = inner()
                 if trees.tensors(output):
-                    branch.memory.setdefault(key, _Stored(self.policy)).record(step, output)
+                    stored = branch.memory.setdefault(key, OutputForecaster(forecaster, self.policy.offload))
+                    stored.record(step, output)
                 return output
             skipped.add(inner.target)
             hooks.run_offload_hooks(hooks.offloaded_parts(inner.target))

@@ -7,17 +7,17 @@ from typing import Any, Protocol
 import torch
 
 from cache_dit import trees
+from cache_dit.caching.forecast import weighted_sum
+
+DAMPING = 0.75  # of the slope that a `LinearForecaster` extends
 
 
 class TensorForecaster(Protocol):
-    """Records one tensor at the computed steps, and predicts it at the skipped ones."""
+    """Records one tensor in a `TensorStore` at the computed steps, and predicts it at the skipped ones."""
 
     def record(self, step: int, tensor: torch.Tensor) -> None: ...
 
     def forecast(self, step: int) -> torch.Tensor: ...
-
-    @property
-    def nbytes(self) -> int: ...
 
 
 @functools.cache
@@ -82,7 +82,7 @@ class TensorStore(MutableMapping[Any, torch.Tensor]):
     def __contains__(self, key: object) -> bool:
         return key in self._tensors
 
-    def __iter__(self) -> Iterator[object]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self._tensors)
 
     def __len__(self) -> int:
@@ -114,9 +114,25 @@ class LastValue:
     def forecast(self, step: int) -> torch.Tensor:
         return self.value.clone()
 
-    @property
-    def nbytes(self) -> int:
-        return self._store.nbytes
+
+class LinearForecaster:
+    """Extends the line through a tensor's last two values, over the step number."""
+
+    def __init__(self, store: TensorStore) -> None:
+        self._store = store
+
+    def record(self, step: int, tensor: torch.Tensor) -> None:
+        kept = [known for known in self._store if known < step][-1:]
+        for known in self._store.keys() - kept:
+            del self._store[known]
+        self._store[step] = tensor.detach().clone()
+
+    def forecast(self, step: int) -> torch.Tensor:
+        steps, values = zip(*self._store.items(), strict=True)
+        if len(values) == 1 or not values[-1].is_floating_point():
+            return values[-1].clone()
+        k = DAMPING * (step - steps[1]) / (steps[1] - steps[0])
+        return weighted_sum([-k, 1 + k], values).to(values[-1].dtype)
 
 
 def template(tree: object) -> object:
@@ -131,8 +147,9 @@ def shapes(tree: object) -> dict[trees.Path, torch.Size]:
 class OutputForecaster:
     """Forecasts whatever a module returns, with a forecaster for each tensor in it."""
 
-    def __init__(self, forecaster: Callable[[], TensorForecaster]) -> None:
-        self._new = forecaster
+    def __init__(self, forecaster: Callable[[TensorStore], TensorForecaster], offload: bool = False) -> None:
+        self._new, self._offload = forecaster, offload
+        self.stores: list[TensorStore] = []
         self._template: Any = None
         self._forecasters: dict[trees.Path, TensorForecaster] = {}
         self._borrowed: dict[trees.Path, torch.Tensor] = {}
@@ -143,7 +160,8 @@ class OutputForecaster:
         self._borrowed = {path: tensor for path, tensor in tensors.items() if id(tensor) in theirs}
         own = [path for path in tensors if path not in self._borrowed]
         if shapes(output) != shapes(self._template) or own != list(self._forecasters):
-            self._forecasters = {path: self._new() for path in own}
+            self.stores = [TensorStore(self._offload) for _ in own]
+            self._forecasters = dict(zip(own, map(self._new, self.stores), strict=True))
         self._template = template(output)
         for path in own:
             self._forecasters[path].record(step, tensors[path])
@@ -154,4 +172,4 @@ class OutputForecaster:
 
     @property
     def nbytes(self) -> int:
-        return sum(forecaster.nbytes for forecaster in self._forecasters.values())
+        return sum(store.nbytes for store in self.stores)

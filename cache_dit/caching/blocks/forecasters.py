@@ -18,10 +18,6 @@ class _StoredForecaster:
         self.store = store
         self.steps: list[int] = []  # the computed ones
 
-    @property
-    def nbytes(self) -> int:
-        return self.store.nbytes
-
     def slopes_are_due(self) -> bool:
         """Whether enough steps have passed to use differences; those between the first steps are unreliable."""
         return self.steps[-1] - self.steps[0] >= 3

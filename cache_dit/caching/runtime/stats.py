@@ -149,9 +149,6 @@ class Latest:
         self._anyones: Report = list
         self._own: weakref.WeakKeyDictionary[object, Report] = weakref.WeakKeyDictionary()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return Latest, ()
-
     def set(self, report: Report, owners: Iterable[object] = ()) -> None:
         """Record a run of the current caller, or of the `owners` that `callers` gave when it began."""
         self._anyones = report

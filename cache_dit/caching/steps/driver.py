@@ -36,7 +36,7 @@ class Driver:
 
     @computed.setter
     def computed(self, steps: frozenset[int]) -> None:
-        self.forecaster.computed, self._last = steps, max(steps)
+        self.forecaster.computed = steps
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +67,7 @@ class Driver:
         answer = self.forecaster.observe(step, output, sample, branches)
         if self.forecaster.has_history:  # it keeps none where every step is computed
             self._fixed.observe(step, output, sample)
-        if step == self._last and (advice := self.forecaster.advice()):
+        if step == max(self.computed) and (advice := self.forecaster.advice()):
             self._warn_once("forecasts_missed", advice)
         return answer
 

@@ -10,7 +10,6 @@ from torch.nn import Module
 from cache_dit import ranks, trees
 from cache_dit.caching.bare.fingerprint import is_sharded_by_caller
 from cache_dit.caching.bare.model_run import ModelRun
-from cache_dit.caching.forecast import LinearForecaster
 from cache_dit.caching.runtime.pipeline_run import PipelineRun
 from cache_dit.caching.runtime.run import PATIENCE, Branch, Cache, Run
 from cache_dit.caching.runtime.stats import CacheStats
@@ -20,7 +19,7 @@ from cache_dit.caching.steps.dial import Source, plan_key
 from cache_dit.caching.steps.driver import Driver, SchedulerDriver
 from cache_dit.caching.steps.forecaster import sample_size
 from cache_dit.caching.steps.guidance import Guidance, guidance_scales
-from cache_dit.caching.storage import LastValue, OutputForecaster, TensorStore
+from cache_dit.caching.storage import LastValue, LinearForecaster, OutputForecaster
 from cache_dit.hooks import Call
 from cache_dit.models.protocols import Scheduler
 
@@ -83,7 +82,7 @@ class _Steps(Cache):
         if self.decision.skip and branch.memory:
             return branch.memory["output"].forecast(self.run.step)
         output = call()
-        history = branch.memory.setdefault("output", OutputForecaster(lambda: LastValue(TensorStore())))
+        history = branch.memory.setdefault("output", OutputForecaster(LastValue))
         history.record(self.run.step, output)
         return output
 

@@ -8,11 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cache_dit
 from benchmarks.models import reference
-from cache_dit.caching.forecast import DAMPING, LinearForecaster, weighted_sum
+from cache_dit.caching.forecast import weighted_sum
 from cache_dit.caching.steps import schedulers
 from cache_dit.caching.steps.forecaster import Forecaster, sample_size
 from cache_dit.caching.steps.prior import WINDOW, ErrorTracker
 from cache_dit.caching.steps.schedule import get_schedule
+from cache_dit.caching.storage import DAMPING, LinearForecaster, TensorStore
 
 SAMPLE = torch.zeros(1, 2, 3)
 
@@ -51,11 +52,11 @@ def test_sums_accumulate_in_float32_and_leave_their_terms_alone():
 
 
 def test_a_history_extends_a_damped_line_through_its_last_two_values():
-    history = LinearForecaster()
+    history = LinearForecaster(store := TensorStore())
     for step, value in ((0, 100.0), (2, 1.0), (4, 3.0)):
         history.record(step, torch.tensor([value], dtype=torch.float16))
     assert history.forecast(6).equal(torch.tensor([3 + 2 * DAMPING], dtype=torch.float16))
-    assert history.nbytes == 4
+    assert store.nbytes == 4
 
 
 def test_repaying_lands_far_closer_than_any_forecast_was():
