@@ -77,7 +77,7 @@ def enable_cache(
         session.give_scheduler(owner, cache, scheduler)
     changes = [optimize.prepare(owner, **faster) for owner in _owners(target)]
     if parallelism_config is not None:
-        named = None if attention_backend == "auto" else attention_backend
+        named = optimize.named_backend(attention_backend)
         changes += [parallel.prepare(owner, parallelism_config, attention_backend=named) for owner in _owners(target)]
 
     for change in changes:

@@ -43,7 +43,7 @@ def check_installed(name: str) -> None:
     try:
         if user_code.is_library_code(internals.attention_backends()[name]):
             internals.load_attention_backend(name)
-    except RuntimeError as error:
+    except (RuntimeError, OSError) as error:  # the latter if its kernel cannot be fetched from the Hub
         raise MissingBackendError(f"attention_backend={name!r} cannot be used: {error}") from None
 
 

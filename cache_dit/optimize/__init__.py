@@ -1,6 +1,6 @@
 """Make a computed step faster: compilation, quantisation and the attention backend. Nothing here skips any work."""
 
-from cache_dit.optimize.api import applied, available, check, notes, prepare, quantize, temporarily, undo
+from cache_dit.optimize.api import applied, available, check, named_backend, notes, prepare, quantize, temporarily, undo
 from cache_dit.optimize.config import QuantizeBackend, QuantizeConfig
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "applied",
     "available",
     "check",
+    "named_backend",
     "notes",
     "prepare",
     "quantize",

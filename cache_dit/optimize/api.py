@@ -29,6 +29,12 @@ def check(*, compile: object = None, quantize_config: object = None, attention_b
         attention.name_of(attention_backend)
 
 
+def named_backend(setting: object) -> str | None:
+    """diffusers' name for the backend that `attention_backend=` asks for. None if that is left open."""
+    name = None if setting is None else attention.name_of(setting)
+    return None if name == attention.AUTO else name
+
+
 def prepare(
     target: Target, *, compile: object = None, quantize_config: object = None, attention_backend: object = None
 ) -> Callable[..., None]:

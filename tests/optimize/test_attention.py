@@ -165,3 +165,12 @@ def test_a_backend_that_the_processors_ignore_says_so(caplog):
 def test_bad_names_are_refused(name, error, message):
     with pytest.raises(error, match=message):
         optimize.prepare(short(), attention_backend=name)
+
+
+def test_a_kernel_that_cannot_be_fetched_is_refused_by_name(monkeypatch):
+    def offline(name):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(internals, "load_attention_backend", offline)
+    with pytest.raises(ValueError, match=r"attention_backend='flash'.*no network"):
+        cache_dit.enable_cache(short(), attention_backend="flash")

@@ -46,6 +46,18 @@ def test_ring_refuses_a_backend_that_gives_no_log_sum_exp(monkeypatch):
     assert on_ranks(2, work) == [{}, {}]
 
 
+@pytest.mark.parametrize("name", ["AUTO", "_Native_Math"])
+def test_with_a_parallelism_config_a_backend_may_be_named_in_any_case(name):
+    pipe, ring = short(), cache_dit.ParallelismConfig(ring_size=2)
+    expected = picture(pipe)
+
+    def work(rank):
+        cache_dit.enable_cache(pipe, parallelism_config=ring, attention_backend=name)
+        return close(picture(pipe), expected)
+
+    assert on_ranks(2, work) == [True, True]
+
+
 def test_ranks_that_time_the_backends_differently_still_agree(monkeypatch):
     pipe = short()
     expected = picture(pipe)

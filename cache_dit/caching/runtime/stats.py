@@ -71,7 +71,7 @@ class CacheStats:
     def __str__(self) -> str:
         also = ", ".join(f"{name}={value}" for name, value in self.optimizations.items() if value)
         if not self.calls:
-            head = f"{self.name}: not called" if self.name else _NO_RUN
+            head = f"{self.name}: not called" if self.name else "No cache has run." if also else _NO_RUN
             return "\n".join([head, *_rows({"also on": also, "note": " ".join(self.notes)})])
         first = min(self.computed_steps[:1] + self.cached_steps[:1])
         computed = set(self.computed_steps)
