@@ -305,15 +305,15 @@ def test_it_takes_a_least_count_and_overrides():
 
 
 @pytest.mark.parametrize("entry", ["scheduler", "pipeline", "model"])
-def test_an_override_keeps_the_least_count_unless_it_has_its_own(entry):
-    pipe, settings = Pipeline(), {"speedup": 2, "min_computed_steps": 6}
+def test_an_override_keeps_the_speed_and_the_least_count_unless_it_has_its_own(entry):
+    pipe, settings = Pipeline(), {"speedup": 3, "min_computed_steps": 6}
     if entry == "scheduler":
         target = pipe.scheduler = cache_dit.wrap_scheduler(pipe.scheduler, **settings)
     else:
         target = pipe if entry == "pipeline" else pipe.transformer
         cache_dit.enable_cache(target, scheduler=pipe.scheduler, **settings)
-    for least, computed in ((None, 6), (1, 4)):
-        with cache_dit.override(speedup=4, min_computed_steps=least):
+    for speedup, least, computed in ((4, None, 6), (4, 1, 4), (None, 2, 5), (None, 7, 7)):
+        with cache_dit.override(speedup=speedup, min_computed_steps=least):
             pipe(16)
         assert len(stats(target).computed_steps) == computed
 

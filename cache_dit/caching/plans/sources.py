@@ -113,8 +113,10 @@ def source_of(
 
 
 def overridden(own: Source, config: object) -> Source | None:
-    """What an override's `config` makes of `own`, whose `min_computed_steps` stays unless it has one."""
+    """What an override's `config` makes of `own`. The speed and `min_computed_steps` each stay unless it has one."""
     source = source_of(config)
+    if isinstance(source, Dial) and source.speedup is None:
+        return source_of(own, min_computed_steps=source.min_computed_steps)
     return source and source_of(source, min_computed_steps=source.min_computed_steps or own.min_computed_steps)
 
 
