@@ -8,8 +8,8 @@ from torch.nn import Module
 
 from cache_dit.models import internals
 
-_LIBRARIES = {"torch", "diffusers", "transformers", "accelerate", "peft", "cache_dit"}
-_LIBRARIES |= {"torchao", "bitsandbytes", "optimum", "sdnq", "modelopt"}
+LIBRARIES = {"torch", "diffusers", "transformers", "accelerate", "peft", "cache_dit"}
+LIBRARIES |= {"torchao", "bitsandbytes", "optimum", "sdnq", "modelopt"}
 _BOOKKEEPING = internals.MODULE_ATTRIBUTES - {"training"} | {internals.ATTENTION_BACKEND, internals.PARALLEL_CONFIG}
 
 
@@ -27,7 +27,7 @@ def is_library_code(code: object) -> bool:
 
 
 def _in_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+    return (module or "").partition(".")[0] in LIBRARIES
 
 
 def foreign_code(module: Module) -> str | None:

@@ -21,9 +21,9 @@ from torch.nn import Module
 from cache_dit import trees
 from cache_dit.hooks import Call
 from cache_dit.logger import Warn
-from cache_dit.models import internals
+from cache_dit.models import internals, user_code
 
-_LIBRARIES = {*sys.stdlib_module_names, "accelerate", "cache_dit", "diffusers", "numpy", "peft", "torch", "torchao"}
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", *user_code.LIBRARIES}
 _HOLDERS = (SimpleNamespace, argparse.Namespace, threading.local)  # a library's objects that users keep their state in
 _DEEPEST, _MOST_ITEMS = 5, 64  # how far the search goes from a processor or hook, and into one container
 
