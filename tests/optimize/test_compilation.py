@@ -55,7 +55,7 @@ def test_a_single_frame_is_one_of_those_sizes():
     for height, width, frames in ((160, 160, 9), (96, 128, 5), (128, 96, 1), (32, 160, 13)):
         call = reference.arguments(pipe, 0, 1) | {"height": height, "width": width, "num_frames": frames}
         assert close(*(each(**call, generator=torch.Generator().manual_seed(0))[0] for each in (pipe, eager)))
-    assert graphs.made == 2
+    assert graphs.made == 2 * graphs_for(2)
 
 
 @slow
@@ -148,7 +148,7 @@ def test_a_hot_swapped_lora_and_its_scale_take_effect_at_no_cost():
         result, expected = (picture(each, joint_attention_kwargs={"scale": scale}) for each in (pipe, eager))
         assert close(result, expected) and not any(close(result, other) for other in seen)
         seen.append(result)
-    assert graphs.made == 1
+    assert graphs.made == graphs_for(2)
 
 
 @slow
