@@ -88,9 +88,8 @@ def psnr(name: str, call: tuple[int, float, float], args: argparse.Namespace, pl
 
 def other_calls(name: str, args: argparse.Namespace) -> dict[str, list[float]]:
     plan = calibrated(name, 1000 + args.seed, args)
-    plan = dataclasses.replace(
-        plan, weights=((),) * len(plan.computed)
-    )  # they need every feature; no other call reads them
+    # Fitted weights need every feature, and no other call reads them.
+    plan = dataclasses.replace(plan, weights=((),) * len(plan.computed))
     plans = {"dial": None, "plan": plan}
     for feature in args.without:
         profile = plan.profile.whole() if feature == "bands" else dataclasses.replace(plan.profile, **{feature: ()})
