@@ -88,8 +88,9 @@ def psnr(name: str, call: tuple[int, float, float], args: argparse.Namespace, pl
 
 def other_calls(name: str, args: argparse.Namespace) -> dict[str, list[float]]:
     plan = calibrated(name, 1000 + args.seed, args)
-    # Fitted weights need every feature, and no other call reads them.
-    plan = dataclasses.replace(plan, weights=((),) * len(plan.computed))
+    plan = dataclasses.replace(
+        plan, weights=((),) * len(plan.computed)
+    )  # they need every feature; no other call reads them
     plans = {"dial": None, "plan": plan}
     for feature in args.without:
         profile = plan.profile.whole() if feature == "bands" else dataclasses.replace(plan.profile, **{feature: ()})

@@ -1,9 +1,10 @@
 """Learn a model's profile, and fit a plan to one call of it."""
 
+import itertools
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -15,29 +16,24 @@ from cache_dit.caching.plans.recording import for_any_call
 from cache_dit.caching.plans.sources import mismatch
 from cache_dit.caching.plans.trials import Generate, Trial, Trials
 from cache_dit.caching.steps import schedule
-from cache_dit.caching.steps.solver import Array
+from cache_dit.caching.steps.solver import Array, Solver
 from cache_dit.logger import Notes, init_logger
 from cache_dit.models import internals, pipelines
 from cache_dit.models.protocols import Scheduler, Target
 
 logger = init_logger(__name__)
 
-
-class _Move(NamedTuple):
-    """A way to shift part of a schedule. Places and shifts are shares of the computed steps."""
-
-    places: tuple[float, ...]
-    parts: tuple[float, ...]  # of the shift, that the steps at those places get
-    shifts: tuple[float, ...]  # to try, the likeliest first
-    margin: float  # dB that it must gain on one sample, since it might by chance
-
-
-# Early errors grow by chance. Two schedules with the same first steps share that luck, so few samples can rank them.
-_MOVES = (
-    _Move(places=(1 / 3, 0.9), parts=(0, 1), shifts=(-0.05, 0.05, -0.1, -0.15), margin=1),
-    _Move(places=(0, 0.1, 0.9), parts=(0, 1, 0), shifts=(0.05, -0.05, 0.1, -0.1), margin=2),
-)
-MOST_TRIALS = 4 + sum(len(move.shifts) for move in _MOVES)  # with the dial, the profile and two for a fit
+GAIN = 0.3  # dB; less than this is chance
+FINALISTS = 4  # schedules that also get fitted weights
+MOST_TRIALS = 36  # each also pays for the text encoders and the VAE
+# The search stays among these smooth schedules. Moving single steps only fitted the samples at hand.
+SPACINGS: dict[str, tuple[float, ...]] = {
+    "early": (3, 11, 40),
+    "late": (0.4, 1.25, 4),
+    "by_index": (0.5, 1.4, 2.8),
+    "warm_up": (7, 12, 40),
+    "last": (0.6, 1.2, 1.7),
+}
 
 
 def calibrate(
@@ -65,66 +61,55 @@ def calibrate(
 
     with _quiet(pipe), tqdm(desc="Calibrating", unit="run", total=len(runs)) as progress:
         trials = Trials(pipe, runs, progress.update, scheduler)
-        solver, steps, profile = trials.solver, trials.solver.steps, trials.profile and trials.profile.usual()
+        steps, profile = trials.solver.steps, trials.profile and trials.profile.usual()
         if steps > MOST_STEPS and profile:
             return for_any_call(speedup, trials.keys[0], profile)
         count = schedule.budget(steps, speedup, Notes().warn_once)
-        computed = schedule.get_schedule(solver.sigmas, count, trials.size, schedule.spacing_for(solver))
         blank = {"weights": ((),) * count, "profile": profile, **trials.keys[0]}
-        plan = Plan(float(speedup), computed=tuple(sorted(computed)), **blank)
-        if reason := next(filter(None, (mismatch(plan, key) for key in trials.keys)), None):
+        plans = [Plan(float(speedup), computed=c, **blank) for c in _schedules(trials.solver, count, trials.size)]
+        if reason := next(filter(None, (mismatch(plans[0], key) for key in trials.keys)), None):
             raise ValueError(f"one plan cannot serve every loop of run: {reason}")
         if count == steps:
-            return plan
-        allowed = int(min((cost - 1) * steps / count, MOST_TRIALS))
-        progress.total = len(runs) * (1 + allowed)
-        plan = _improved(plan, trials, allowed)
-        progress.total = progress.n
-        return plan
+            return plans[0]
+        allowed = int(min((cost - 1) * steps / count, MOST_TRIALS)) - 1  # one goes to the dial
+        # Under guidance, samples differ too much for one set of weights: the prior's, chosen for each, do better.
+        finalists = 0 if profile and profile.guidance else min(FINALISTS, allowed // 3, len(plans))
+        if profile != trials.profile:
+            plans.insert(1, replace(plans[0], profile=trials.profile))
+        plans = plans[: allowed - finalists * trials.runs_to_fit]
+        progress.total = len(runs) * (2 + len(plans) + finalists * trials.runs_to_fit)
+        return _best(trials, plans, finalists)
 
 
-def _improved(plan: Plan, trials: Trials, allowed: int) -> Plan:
-    """In `allowed` trials: move the steps of `plan`, then fit its weights. Keep the dial if that is no further off."""
-    dial, best = trials.score(replace(plan, uses_profile=False)), trials.score(plan)
-    # Under guidance, samples differ too much for one set of weights: the prior's, chosen for each, do better.
-    fits = not (plan.profile and plan.profile.guidance) and allowed >= 2 + trials.runs_to_fit
-    allowed -= 2 + fits * trials.runs_to_fit
-    for move in _MOVES:
-        schedules = _moved(best.plan, move)[:allowed]
-        allowed -= len(schedules)
-        tried = (trials.score(replace(plan, computed=computed)) for computed in schedules)
-        best = _closest(best, *(trial for trial in tried if _beyond_chance(_gains(trial, best), move.margin)))
-    if fits:  # any gain counts: the profile has seen these samples too, so they understate it
-        best = _closest(best, trials.fit(best.plan))
-    if np.mean([ours.mean() < dials.mean() for ours, dials in zip(best.errors, dial.errors, strict=True)]) <= 0.5:
-        best = dial
-    logger.info("On its own runs the plan is %.1f dB closer than the dial.", _gains(best, dial).mean())
+def _best(trials: Trials, plans: list[Plan], finalists: int) -> Plan:
+    """Of the dial, these plans, and the best few of them with fitted weights. The first has the dial's schedule."""
+    dial = trials.score(replace(plans[0], uses_profile=False))
+    scored = [trials.score(plan) for plan in plans]
+    # A profile nearly always helps. Another schedule, or fitted weights, may only suit the samples at hand.
+    closer = scored[0].errors.mean(1) < dial.errors.mean(1)
+    usual = scored[0] if closer.mean() > 0.5 else dial
+    scored += [trials.fit(trial.plan) for trial in sorted(scored, key=_mean_error)[:finalists]]
+    best = min((trial for trial in scored if _beats(trial.errors, usual.errors)), key=_mean_error, default=usual)
+    logger.info("On its own runs the plan is %.1f dB closer than the dial.", np.mean(dial.errors - best.errors))
     return best.plan
 
 
-def _closest(*trials: Trial) -> Trial:
-    return min(trials, key=lambda trial: np.concatenate(trial.errors).mean())
+def _mean_error(trial: Trial) -> float:
+    return float(trial.errors.mean())
 
 
-def _beyond_chance(gains: Array, margin: float) -> bool:
-    """The more samples there are, the less their mean has to show."""
-    return bool(gains.mean() > margin / len(gains) ** 0.5)
+def _beats(errors: Array, others: Array) -> bool:
+    """Whether `errors` are lower on average and in three samples of four: samples differ far more than schedules."""
+    return bool(np.mean(others - errors) > GAIN and np.mean(errors < others) >= 0.75)
 
 
-def _gains(trial: Trial, other: Trial) -> Array:
-    return np.concatenate(other.errors) - np.concatenate(trial.errors)
-
-
-def _moved(plan: Plan, move: _Move) -> list[tuple[int, ...]]:
-    """The other schedules that `move` makes of the plan's."""
-    count = len(plan.computed)
-    ranks, schedules = np.arange(count), []
-    for shift in move.shifts:
-        shifted = ranks + count * shift * np.interp(ranks / count, move.places, move.parts)
-        steps = np.interp(shifted, np.arange(count + 1), (*plan.computed, plan.steps)).round().astype(int)
-        skipped = np.maximum.accumulate(steps - ranks).clip(max=plan.steps - count)  # so that no two steps coincide
-        schedules.append(tuple((ranks + skipped).tolist()))
-    return [computed for computed in dict.fromkeys(schedules) if computed != plan.computed]
+def _schedules(solver: Solver, count: int, size: int) -> list[tuple[int, ...]]:
+    """The dial's schedule, and then the other spacings' in a shuffled but fixed order."""
+    choices = list(itertools.product(*SPACINGS.values()))
+    random.Random(0).shuffle(choices)
+    dial = schedule.spacing_for(solver)
+    spacings = (dial, *(replace(dial, **dict(zip(SPACINGS, values, strict=True))) for values in choices))
+    return list(dict.fromkeys(tuple(sorted(schedule.get_schedule(solver.sigmas, count, size, s))) for s in spacings))
 
 
 @contextmanager

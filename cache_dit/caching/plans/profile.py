@@ -71,7 +71,7 @@ class Profile:
         return (self.banded and profile_of(self.kind, levels, _one_band(self.at(levels)))) or self
 
     def usual(self) -> "Profile":
-        """The form that a plan keeps: under guidance, bands gain nothing."""
+        """The form to use unless trials speak for the other: under guidance, bands often lose."""
         return self.whole() if self.guidance else self
 
 

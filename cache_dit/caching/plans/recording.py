@@ -13,7 +13,7 @@ from cache_dit.caching.plans.forecaster import guidance_of, latent_of
 from cache_dit.caching.plans.plan import Plan
 from cache_dit.caching.plans.profile import FEWEST_LEVELS, Profile, kind_of, pooled, profile_of, profiled_steps
 from cache_dit.caching.steps.dial import Dial, PlanKey
-from cache_dit.caching.steps.forecaster import Forecaster, sample_size, split_variance
+from cache_dit.caching.steps.forecaster import Forecaster, split_variance
 from cache_dit.caching.steps.policy import StepCache
 from cache_dit.caching.steps.solver import Array, Solver
 from cache_dit.logger import Warn
@@ -44,9 +44,8 @@ class Recording(Forecaster):
         value = self._value(step, prediction, sample)
         if not step:
             count = min(value.numel(), _KEPT // self.solver.steps)
-            chosen = np.sort(np.random.default_rng(0).choice(value.numel(), count, replace=False))
-            self.shape, self._chosen = value.shape, torch.from_numpy(chosen).to(value.device)
-            self.samples = chosen // sample_size(value)  # that the kept elements belong to
+            chosen = np.random.default_rng(0).choice(value.numel(), count, replace=False)
+            self.shape, self._chosen = value.shape, torch.from_numpy(np.sort(chosen)).to(value.device)
         self.values.append(numbers := self.thin(value))
         if step in self._profiled:
             extras = (

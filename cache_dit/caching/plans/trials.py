@@ -27,7 +27,7 @@ _UNSEEDED = "run must make the same generation each time; create its generator i
 
 class Trial(NamedTuple):
     plan: Plan
-    errors: list[Array]  # for each loop, that of each sample's final latent, in dB
+    errors: Array  # [loops, 2]: of the final latent, in dB, in each half of the batch or of the one sample
 
 
 class _Rollout(PlanForecaster):
@@ -81,14 +81,13 @@ class _Rollout(PlanForecaster):
     def advice(self) -> None:
         """Give no warning: calibration tries poor schedules on purpose."""
 
-    def final_errors(self) -> Array:
-        """Of each sample's final latent, in dB."""
-        samples = self.uncached.samples
+    def errors_by_half(self) -> list[float]:
+        """The final latent's squared error in each half of the batch, or of the one sample."""
         if len(self.given) < self.solver.steps:  # some steps went past us, as when the guidance changes at each
-            return np.full(samples[-1] + 1, np.nan)
+            return [np.nan] * 2
         widths = self.solver.response[-1] if self.solver.response.any() else np.diff(self.solver.sigmas)
         missed = widths @ (self.tracker.truth - np.stack(list(self.given.values()), 1)).sum(0)
-        return 10 * np.log10(np.bincount(samples, missed**2) + 1e-20)
+        return [float(np.mean(half**2)) for half in np.array_split(missed, 2)]
 
 
 class Trials:
@@ -135,9 +134,10 @@ class Trials:
         for run in self._runs:
             with forecast_by(follow, self._pipe, self._scheduler):
                 self._generate(run)
+        errors = np.array([rollout.errors_by_half() for rollout in rollouts])
         return Trial(
             dataclasses.replace(plan, weights=tuple(rollouts[-1].fitted.get(step, ()) for step in plan.computed)),
-            [rollout.final_errors() for rollout in rollouts],
+            10 * np.log10(errors + 1e-20),
         )
 
     def _generate(self, run: Generate) -> None:

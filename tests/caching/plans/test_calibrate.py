@@ -1,16 +1,12 @@
 """What calibration costs, what it refuses, and what it leaves behind. Its fidelity is in test_fidelity.py."""
 
 import itertools
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 import cache_dit
 from benchmarks.models import reference
-from cache_dit.caching.plans.calibrate import _MOVES, _beyond_chance, _moved
-from cache_dit.caching.steps.schedule import get_schedule
 from tests.support.cases import load
 
 
@@ -79,24 +75,6 @@ def test_it_returns_the_dials_plan_when_it_cannot_beat_that(tmp_path):
     cache_dit.calibrate(pipe, [seeded(), silent], speedup=3, cost=4).save(tmp_path / "plan.json")
     cache_dit.enable_cache(pipe, cache_config=cache_dit.Plan.load(tmp_path / "plan.json"))
     assert reference.generate(pipe, 0, 9).equal(dial)
-
-
-@pytest.mark.parametrize("steps", [2, 5, 12, 50])
-def test_a_moved_schedule_computes_as_many_steps_from_the_first_on(steps):
-    for count, move in itertools.product(range(1, steps), _MOVES):
-        dials = tuple(sorted(get_schedule(np.linspace(1, 0, steps + 1), count, 2**18)))
-        for computed in _moved(SimpleNamespace(computed=dials, steps=steps), move):
-            assert (computed[0], len(computed)) == (0, count)
-            assert (np.diff([*computed, steps]) > 0).all()
-            assert computed != dials
-
-
-@pytest.mark.parametrize(
-    ("gains", "counts"),
-    [([3], True), ([1.5], False), ([2, 2], True), ([1, 1], False), ([3, -1], False), ([1, 1, 3, -1] * 4, True)],
-)
-def test_a_gain_counts_if_it_is_large_or_many_samples_show_it(gains, counts):
-    assert _beyond_chance(np.array(gains), margin=2) == counts
 
 
 def test_with_nothing_to_skip_the_plan_is_exact():

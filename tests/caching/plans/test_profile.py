@@ -255,18 +255,6 @@ def test_with_a_plan_a_wrapped_scheduler_holds_at_most_ten_latents_in_bfloat16(g
     assert 9 <= max(held) <= 10
 
 
-@pytest.mark.slow
-def test_under_guidance_the_steps_that_two_samples_choose_gain_on_others():
-    pipe = mixture(guidance=5, zoom=2)
-    plan = cache_dit.calibrate(pipe, lambda pipe: pipe(1000, 40, 2), cost=4)
-    uncached = pipe(0, 40, 32)
-    own, dials_steps, dial = (
-        reference.psnr(uncached, cache_dit.enable_cache(pipe, config, speedup=4)(0, 40, 32))
-        for config in (plan, dataclasses.replace(plan, scheduler="Other"), None)
-    )
-    assert own > max(dials_steps, dial) + 1
-
-
 def test_of_several_plans_a_call_takes_its_own_or_else_a_profile_of_its_model(plan):
     pipe = mixture()
     fitted = cache_dit.calibrate(pipe, lambda pipe: pipe(1, 12, 2), 3, cost=4)
