@@ -1,7 +1,7 @@
 """The tests on every supported minor release of diffusers, and on the oldest torch.
 
     nox                                  every release
-    nox -t edges                         the oldest, and the two on either side of native context parallelism
+    nox -t edges                         the oldest, and the first with native context parallelism
     nox -s "diffusers(0.36.0)" -- -x     one release; what follows `--` goes to pytest
     nox -R -- tests/test_compat.py       only these tests, in the environments as they stand
     nox -s oldest_torch                  the whole suite on the oldest torch and Python; only when it is named
@@ -24,7 +24,7 @@ PINS = {
     **dict.fromkeys(["0.36.0", "0.37.1", "0.38.0", "0.39.0", "0.40.0", "0.41.0"], HUB_1),
     **dict.fromkeys(["0.42.1", "0.43.0"], HUB_2),
 }
-EDGES = ("0.30.3", "0.35.2", "0.36.0")
+EDGES = ("0.30.3", "0.36.0")
 TESTS = (
     *("hooks", "models", "caching/runtime", "caching/blocks", "caching/bare"),
     *("caching/test_scheduler.py", "optimize/test_attention.py"),
