@@ -137,7 +137,7 @@ class _Unmarked:
 def _mark(target: Target, session: Session | None) -> None:
     """Set or clear `_is_cached`, which cache-dit's clients read. flux-fast picks its compile mode by it."""
     _set_mark(target, session is not None)
-    for model in map(trees.unwrapped, pipelines.denoisers(target).values()):
+    for model in pipelines.models_of(target):
         users = _sessions.setdefault(model, weakref.WeakSet())
         if before := session_of(target):
             users.discard(before)
@@ -174,7 +174,7 @@ def temporarily(target: Target, policy: Policy | None, scheduler: Scheduler | No
     if scheduler is not None:
         give_scheduler(target, session, scheduler)
     before = hooks.attached(target, HookOrder.STEPS)
-    models = [trees.unwrapped(model) for model in pipelines.denoisers(target).values()]
+    models = pipelines.models_of(target)
     reports = {model: by_model.pop(model) for model in models if model in by_model}
     unhooked = [model for model in models if model is not target]
     steps = hooks.hook_step(session.on_step, [scheduler]) if isinstance(session, ModelSession) and scheduler else None
